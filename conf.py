@@ -1,0 +1,66 @@
+"""Sphinx settings. `make html` builds source/ into build/html."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+sys.path[:0] = [str(ROOT), str(ROOT / "source" / "_ext")]
+
+from torch_links import write_inventory
+
+from fsdp2_cookbook.runner.recipes import RECIPES, SECTIONS
+
+project = html_title = "FSDP2 Cookbook"
+copyright = "2026, the FSDP2 Cookbook contributors"
+
+extensions = [
+    "myst_nb",
+    "sphinx.ext.intersphinx",
+    "sphinx_copybutton",
+    "sphinx_design",
+    "sphinx_gallery.gen_gallery",
+    "gallery",
+    "directives",
+]
+exclude_patterns = ["**/*.ipynb", "**sg_execution_times.rst"]
+myst_enable_extensions = ["colon_fence"]
+myst_heading_anchors = 3
+nitpicky = True
+
+# Made from source/_ext/torch_names.txt, so that the build needs no network.
+inventory = write_inventory(ROOT / "build" / "torch.inv")
+intersphinx_mapping = {
+    "torch": ("https://docs.pytorch.org/docs/stable", str(inventory))
+}
+intersphinx_cache_limit = 0
+
+sphinx_gallery_conf = {
+    "examples_dirs": str(RECIPES),
+    "gallery_dirs": "recipes",
+    "subsection_order": [f"../recipes/{s}" for s in SECTIONS if (RECIPES / s).is_dir()],
+    "within_subsection_order": "gallery.reading_order",
+    # Recipes need several processes, so the runner records them instead.
+    "plot_gallery": False,
+    "download_all_examples": False,
+    "show_signature": False,
+    "write_computation_times": False,
+}
+
+html_theme = "pydata_sphinx_theme"
+html_static_path = ["source/_static"]
+html_css_files = ["cookbook.css"]
+html_favicon = html_logo = "source/_static/logo.svg"
+html_copy_source = html_show_sourcelink = html_use_index = False
+html_sidebars = {path.stem: [] for path in (ROOT / "source").glob("*.md")}
+html_theme_options = {
+    "logo": {"text": project, "alt_text": ""},
+    "navbar_align": "left",
+    "secondary_sidebar_items": {"**": ["page-toc"], "index": []},
+    "footer_start": ["copyright"],
+    "footer_end": [],
+    "pygments_light_style": "a11y-high-contrast-light",
+    "pygments_dark_style": "github-dark-high-contrast",
+}
+
+copybutton_selector = "div:not(.recorded-output, .highlight-none) > div.highlight > pre"
+copybutton_exclude = ".linenos, .gp, .go"

@@ -1,0 +1,1 @@
+"""The FSDP2 Cookbook. Its public interface is the ``fsdp2-cookbook`` command."""

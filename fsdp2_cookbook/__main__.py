@@ -1,0 +1,3 @@
+from fsdp2_cookbook.cli import main
+
+main()

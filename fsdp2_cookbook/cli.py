@@ -1,0 +1,70 @@
+"""The ``fsdp2-cookbook`` command."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .kit.errors import UserError
+from .kit.settings import SettingsParser, whole_number
+from .runner.recipes import all_recipes, find_recipe, run_recipe
+from .runner.standalone import copy_recipe
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = SettingsParser(
+        prog="fsdp2-cookbook", description="Run and copy recipes for PyTorch FSDP2."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("list", help="each recipe's name and purpose")
+
+    run = commands.add_parser(
+        "run",
+        help="run a recipe on this machine",
+        usage="%(prog)s NAME [--ranks N] [-- ARGS]",
+        description="Run a recipe. What follows -- goes to the recipe.",
+    )
+    run.add_argument("name", metavar="NAME", help="a name from `fsdp2-cookbook list`")
+    run.add_argument(
+        "--ranks",
+        type=whole_number(1),
+        metavar="N",
+        help="processes to start (default: the recipe's; for a pipeline, one a GPU)",
+    )
+
+    copy = commands.add_parser(
+        "copy",
+        help="write a recipe that needs nothing from this package",
+        description="Write DIR/NAME.py, and DIR/kit/ for pretrain and finetune.",
+    )
+    copy.add_argument("name", metavar="NAME", help="a name from `fsdp2-cookbook list`")
+    copy.add_argument(
+        "folder", nargs="?", type=Path, default=".", metavar="DIR", help="default: here"
+    )
+    copy.add_argument("--force", action="store_true", help="overwrite existing files")
+    return parser
+
+
+def main() -> None:
+    ours, theirs = sys.argv[1:], []
+    if ours[:1] == ["run"] and "--" in ours:
+        ours, theirs = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(ours)
+    if unknown:
+        hint = "; a recipe's own flags go after --" if args.command == "run" else ""
+        parser.error(f"unknown argument {unknown[0]}{hint}")
+    try:
+        if args.command == "list":
+            width = max(len(recipe.name) for recipe in all_recipes())
+            for recipe in all_recipes():
+                print(f"{recipe.name:{width}}  {recipe.purpose}")
+        elif args.command == "run":
+            run_recipe(find_recipe(args.name), args.ranks, theirs)
+        else:
+            recipe = find_recipe(args.name)
+            script = copy_recipe(recipe, args.folder, args.force)
+            print(f"Wrote {script}" + (" and kit/ beside it" * recipe.has_kit_folder))
+    except BrokenPipeError:  # as after `| head`
+        sys.stderr.close()
+    except (UserError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")

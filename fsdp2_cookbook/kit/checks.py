@@ -1,0 +1,58 @@
+"""Comparing a sharded model with an unsharded one, tensor by tensor."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A copy of the whole tensor. For a DTensor this is a collective."""
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: whole(weight) for name, weight in model.named_parameters()}
+
+
+def gradients_of(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters()
+    return {name: whole(p.grad) for name, p in named if p.grad is not None}
+
+
+def relative_errors(
+    actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """Each tensor's L2 error, relative to its expected norm."""
+    assert expected, "there is nothing to compare"
+    odd = sorted(actual.keys() ^ expected.keys())
+    assert not odd, f"only one side has {odd[0]}"
+    norms = {name: tensor.double().norm().item() for name, tensor in expected.items()}
+    # A tensor that is zero in theory holds only rounding noise, so it needs a floor.
+    floor = max(1e-3 * math.hypot(*norms.values()), torch.finfo(torch.float32).tiny)
+    errors = {}
+    for name, tensor in expected.items():
+        assert actual[name].shape == tensor.shape, f"{name} has another shape"
+        distance = (actual[name].double() - tensor.double()).norm().item()
+        error = distance / max(norms[name], floor)
+        errors[name] = math.inf if math.isnan(error) else error
+    return errors
+
+
+def worst_error(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    return max(relative_errors(actual, expected).values())
+
+
+def assert_same(
+    actual: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    tolerance: float = 1e-5,
+) -> float:
+    """Name the first tensor that differs beyond rounding, or return the worst error."""
+    errors = relative_errors(actual, expected)
+    for name, error in errors.items():
+        assert error <= tolerance, f"{name} differs: relative error {error:.1e}"
+    return max(errors.values())

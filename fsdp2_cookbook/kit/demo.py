@@ -1,0 +1,69 @@
+"""A tiny language model and data for it, for recipes whose lesson lies elsewhere."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+DEMO_VOCABULARY = 96
+
+
+class Block(nn.Module):
+    """Causal attention with one head, then an MLP."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Written out, as a GPU's fused attention does not round the same every time.
+        q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
+        scores = q @ k.mT / q.size(-1) ** 0.5
+        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        x = x + self.out(scores.masked_fill(future, -torch.inf).softmax(-1) @ v)
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class TinyLM(nn.Module):
+    def __init__(self, width: int = 64, depth: int = 2) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(DEMO_VOCABULARY, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, DEMO_VOCABULARY, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+def demo_model(device: torch.device, width: int = 64, depth: int = 2) -> TinyLM:
+    """An unsharded model with the same weights on every rank and at every call."""
+    torch.manual_seed(0)
+    return TinyLM(width, depth).to(device)
+
+
+def demo_batch(rows: int, device: torch.device, seed: int = 0) -> Tensor:
+    """The same rows on every rank. Each counts upwards, so there is a rule to learn."""
+    generator = torch.Generator().manual_seed(seed)
+    starts = torch.randint(DEMO_VOCABULARY, (rows, 1), generator=generator)
+    strides = torch.randint(1, 4, (rows, 1), generator=generator)
+    return ((starts + strides * torch.arange(17)) % DEMO_VOCABULARY).to(device)
+
+
+def my_rows(batch: Tensor) -> Tensor:
+    """This rank's equal share of a batch."""
+    return batch.tensor_split(dist.get_world_size())[dist.get_rank()]
+
+
+def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
+    """The mean loss of predicting each next token, computed in fp32."""
+    logits = model(batch[:, :-1])
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())

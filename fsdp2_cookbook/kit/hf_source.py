@@ -1,0 +1,165 @@
+"""A Hugging Face model folder: its config, its tokenizer, and what its files hold."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from .errors import UserError
+from .export import SAFETENSORS_DTYPES
+from .hub import model_folder
+from .ranks import once_per_node
+from .tokens import Codec
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    remote_code: bool
+    stored: dict[str, StoredTensor]
+
+    def read(self, auto_class: Any, **options: Any) -> Any:
+        with explaining(f"{self.folder}: {auto_class.__name__} cannot read it"):
+            return auto_class.from_pretrained(
+                self.folder, trust_remote_code=self.remote_code, **options
+            )
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Turn a library's complaint about the user's files into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split()[:50])
+        if "trust_remote_code" in str(error):
+            reason = (
+                "it needs code of its own. Read that, then pass --trust-remote-code."
+            )
+        raise UserError(f"{failure}: {reason}") from error
+
+
+def open_source(name: str, remote_code: bool = False) -> Source:
+    transformers.logging.disable_progress_bar()
+    folder = model_folder(name, remote_code)
+
+    def inspect() -> dict[str, StoredTensor]:
+        config = Source(folder, remote_code, {}).read(transformers.AutoConfig)
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{name} is quantised. Name its unquantised original.")
+        files = weight_files(folder)
+        return {key: one for file in files for key, one in tensors_of(file).items()}
+
+    return Source(folder, remote_code, once_per_node(inspect))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            with explaining(f"{index} is damaged"):
+                files = json.loads(index.read_bytes())["weight_map"].values()
+                return [folder / file for file in sorted(set(files))]
+    raise UserError(f"{folder} has no model.safetensors or pytorch_model.bin")
+
+
+def tensors_of(file: Path) -> dict[str, StoredTensor]:
+    with explaining(f"{file} is missing or damaged"):
+        if file.suffix == ".bin":
+            state = torch.load(file, map_location="meta", weights_only=True)
+            return {
+                k: StoredTensor(file, t.dtype, (*t.shape,)) for k, t in state.items()
+            }
+        opened = safe_open(file, "pt")
+    found = {}
+    for key in opened.offset_keys():
+        tensor = opened.get_slice(key)
+        dtype = SAFETENSORS_DTYPES.get(tensor.get_dtype())
+        if dtype is None:
+            raise UserError(
+                f"{file}: cannot train {key}, a {tensor.get_dtype()} tensor"
+            )
+        found[key] = StoredTensor(file, dtype, tuple(tensor.get_shape()))
+    return found
+
+
+def build_on_meta(source: Source) -> Any:
+    """The model in fp32, with parameters on the meta device and *real* buffers.
+
+    Buffers such as rotary frequencies are in no file; only ``__init__`` knows them.
+    """
+
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+        if weight.is_meta:  # being tied, so it must stay the same object
+            return weight
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    config = source.read(transformers.AutoConfig)
+    config.use_cache = False
+    with (
+        explaining(f"{source.folder} is not a causal language model"),
+        register_module_parameter_registration_hook(to_meta),
+    ):
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=source.remote_code
+        )
+
+
+def auxiliary_weight(model: Any) -> float:
+    """The factor on a mixture of experts' auxiliary loss, whose name varies."""
+    config = model.config.get_text_config()
+    for name in ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"):
+        for holder in (model, config):
+            if (weight := getattr(holder, name, None)) is not None:
+                return weight
+    raise UserError(
+        "this model's auxiliary loss has no known weight. "
+        'Set "output_router_logits": false in its config.json.'
+    )
+
+
+def codec_of(source: Source, model: Any, seq_len: int) -> Codec:
+    """The model's tokenizer, once it and ``seq_len`` are known to suit the model."""
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if longest and 0 < longest < seq_len:
+        raise UserError(f"--seq-len {seq_len} is over this model's {longest} positions")
+    tokenizer = source.read(transformers.AutoTokenizer)
+    rows, end = len(model.get_input_embeddings().weight), tokenizer.eos_token_id
+    # Without its files, transformers makes a tokenizer that knows no words.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise UserError(f"{source.folder} has no tokenizer files")
+    if end is None:
+        raise UserError(f"{source.folder}: the tokenizer has no end token (eos_token)")
+
+    def checked(ids: list[int]) -> list[int]:
+        if max(ids, default=0) >= rows:
+            cause = f"token {max(ids)}, and the model has only {rows}"
+            raise UserError(f"{source.folder}: the tokenizer gives {cause}")
+        return ids
+
+    def encode(text: str) -> list[int]:
+        # "<|endoftext|>" in the user's text stays text.
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return checked(tokenizer(text, verbose=False, **options).input_ids)
+
+    first = tokenizer("a").input_ids[:1]
+    start = first if first == [tokenizer.bos_token_id] else []
+    return Codec(encode, tokenizer.decode, (*checked(start),), *checked([end]))

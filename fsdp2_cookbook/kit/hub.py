@@ -1,0 +1,41 @@
+"""Finds a model's folder, downloading it once a node if it is on the hub."""
+
+from pathlib import Path
+
+from .errors import UserError
+from .ranks import once_per_node
+
+
+def model_folder(name: str, remote_code: bool = False) -> Path:
+    return once_per_node(lambda: find_model(name, remote_code))
+
+
+def find_model(name: str, remote_code: bool) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = download_model(name, remote_code)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"--model {name}: there is no config.json in {folder}")
+    return folder
+
+
+def download_model(name: str, remote_code: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    wanted += ["*.py"] if remote_code else []
+    try:
+        # Many repositories hold the weights in several formats. Fetch just one.
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            patterns = [*wanted, weights]
+            path = snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+            if any(Path(path).glob(weights)):
+                break
+    except Exception as error:  # the hub's client has no common base for its errors
+        reason = " ".join(str(error).split()[:40])
+        raise UserError(
+            f"--model {name} is not a folder, and the hub did not serve it: {reason}"
+        ) from error
+    return Path(path)

@@ -1,0 +1,103 @@
+"""Makes ``python recipe.py`` do what ``torchrun recipe.py`` does."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from packaging.requirements import Requirement
+
+from .errors import UserError
+from .guard import guard_rank, hang_timeout
+
+
+def launch(
+    ranks: int = 2,
+    *,
+    every_gpu: bool = False,
+    packages: Sequence[str] = (),
+    lowest_torch: str = "2.11",
+    recorded_args: Sequence[str] = (),
+    downloads: Sequence[str] = (),
+) -> None:
+    """Declare a recipe's needs. Returns in a rank; elsewhere, becomes torchrun.
+
+    With ``every_gpu`` there is a rank for each GPU, and ``ranks`` is for machines
+    that have none. The last two arguments describe the run shown on the recipe's page.
+    """
+    try:
+        check_packages([f"torch>={lowest_torch}", *packages])
+        hang_timeout()
+        if "RANK" in os.environ:
+            return guard_rank()
+        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+            if int(os.environ.get(name, "1")) > 1:
+                raise UserError(
+                    f"{name} is {os.environ[name]} but RANK is unset, so each task "
+                    "would train alone. Start one torchrun on each node."
+                )
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    import torch
+
+    gpus = torch.accelerator.device_count() if every_gpu else 0
+    if sys.platform == "darwin":  # Apple's GPUs have no distributed backend
+        gpus = 0
+    become_torchrun(int(os.environ.pop("PET_NPROC_PER_NODE", gpus or ranks)), sys.argv)
+
+
+def check_packages(requirements: Sequence[str]) -> None:
+    for wanted in map(Requirement, requirements):
+        try:
+            version = metadata.version(wanted.name)
+        except metadata.PackageNotFoundError:
+            version = None
+        # Nightly builds such as 2.11.0a0 count as their release.
+        release = version and version.split("a")[0].split(".dev")[0]
+        if not release or not wanted.specifier.contains(release, prereleases=True):
+            raise UserError(
+                f"this recipe needs {wanted} (found: {version or 'none'}). "
+                f"Run: pip install '{wanted}'"
+            )
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def local_environment(ranks: int) -> dict[str, str]:
+    """Defaults for ranks that are all on this machine."""
+    return {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": str(max(1, min(8, usable_cores() // ranks))),
+    }
+
+
+def become_torchrun(ranks: int, command: Sequence[str]) -> NoReturn:
+    """Run ``command`` on this machine's ranks, and exit with their status."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.update(local_environment(ranks) | dict(os.environ))
+    logging.disable()  # torchrun's own report would bury the ranks' message
+    with tempfile.TemporaryDirectory() as logs:
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--log-dir={logs}"]
+        try:
+            run.run(run.parse_args([*options, f"--nproc-per-node={ranks}", *command]))
+        except SignalException as stop:
+            sys.exit(128 + stop.sigval)
+        except ChildFailedError as error:
+            # The ranks that torchrun itself ended, with signal 15, come last.
+            first = min(error.failures.values(), key=lambda one: one.exitcode == -15)
+            if first.exitcode < 0:
+                cause = f"rank {first.local_rank} was killed by {first.signal_name()}"
+                print(f"error: {cause}", file=sys.stderr)
+            sys.exit(first.exitcode if first.exitcode > 0 else 128 - first.exitcode)
+    sys.exit(0)

@@ -1,0 +1,36 @@
+"""A progress bar on a terminal, and plain lines in a log."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.started = self.last_line = time.monotonic()
+        self.bar = tqdm(
+            total=steps,
+            disable=not sys.stderr.isatty() or steps == 0,
+            bar_format="{bar} {n}/{total}  {desc}  {remaining} left",
+            dynamic_ncols=True,
+        )
+
+    def update(
+        self, step: int, loss: float, speed: float, held_out: float | None
+    ) -> None:
+        status = f"loss {loss:.3f}  {speed:,.0f} tokens/s"
+        self.bar.set_description_str(status, refresh=False)
+        self.bar.update()
+        now = time.monotonic()
+        if held_out is not None or (
+            self.bar.disable and (step == 1 or now - self.last_line > 30)
+        ):
+            left = (now - self.started) / step * (self.steps - step)
+            line = f"step {step:{len(str(self.steps))}}/{self.steps}  {status}"
+            line += f"  {tqdm.format_interval(left)} left"
+            tqdm.write(line if held_out is None else f"{line}  held out {held_out:.3f}")
+            self.last_line = now
+        if step == self.steps:
+            self.bar.close()

@@ -1,0 +1,103 @@
+"""Choosing the device, joining the process group, and talking between ranks."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import UserError
+from .guard import LONG_WAIT, hang_timeout
+
+Result = TypeVar("Result")
+
+
+def choose_device(cpu_fallback: bool) -> torch.device:
+    """This rank's GPU if each local rank can have one, else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":  # MPS has no collectives
+        return torch.device("cpu")
+    local_rank = int(os.environ["LOCAL_RANK"])
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    gpus = torch.accelerator.device_count()
+    if gpus >= local_ranks:
+        return torch.device(accelerator.type, local_rank)
+    shortage = f"this node has {gpus} GPU(s) for {local_ranks} ranks"
+    if not cpu_fallback:
+        raise UserError(f"{shortage}. Start fewer ranks, or pass --cpu.")
+    if local_rank == 0:
+        print(f"Using CPU ranks: {shortage}.")
+    return torch.device("cpu")
+
+
+def join_ranks(device: torch.device) -> None:
+    backend = "gloo"
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+        # gloo stays beside NCCL, for Python objects and tensors on the host.
+        fast = dist.get_default_backend_for_device(device)
+        backend = f"cpu:gloo,{device.type}:{fast}"
+    dist.init_process_group(backend, timeout=timedelta(seconds=60 + hang_timeout()))
+
+
+def start_ranks() -> torch.device:
+    """Set up a teaching recipe, and return this rank's device."""
+    device = choose_device(cpu_fallback=True)
+    join_ranks(device)
+    torch.backends.cudnn.allow_tf32 = False  # the proofs compare true fp32
+    torch.backends.cuda.matmul.allow_tf32 = False
+    return device
+
+
+def show(*values: object) -> None:
+    """Print on rank 0 only."""
+    if dist.get_rank() == 0:
+        print(*values, flush=True)
+
+
+def from_every_rank(value: Result) -> list[Result]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def wait_for_ranks() -> None:
+    from_every_rank(None)
+
+
+def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
+    """Run ``work`` where ``chosen``, for however long it takes, while the rest wait.
+
+    If it raises a UserError or OSError on any rank, every rank raises that.
+    """
+    waiting_room = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    LONG_WAIT.set()
+    result, problem = None, None
+    try:
+        result = work() if chosen else None
+    except (UserError, OSError) as error:
+        problem = str(error)
+    problems: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(problems, problem, group=waiting_room)
+    LONG_WAIT.clear()
+    dist.destroy_process_group(waiting_room)
+    for problem in filter(None, problems):
+        raise UserError(problem)
+    return result
+
+
+def leads_node() -> bool:
+    return os.environ["LOCAL_RANK"] == "0"
+
+
+def node_index() -> int:
+    return int(os.environ.get("GROUP_RANK", "0"))
+
+
+def once_per_node(work: Callable[[], Result]) -> Result:
+    """Run ``work`` on each node's first rank; its small result goes to that node."""
+    results = from_every_rank((node_index(), on_some_ranks(leads_node(), work)))
+    mine: Any = next(result for node, result in results if node == node_index())
+    return mine

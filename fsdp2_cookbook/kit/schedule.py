@@ -1,0 +1,16 @@
+"""The learning rate, and the steps at which periodic work is due."""
+
+import math
+
+
+def learning_rate(step: int, steps: int, peak: float) -> float:
+    """Up over the first twentieth (2,000 steps at most), then a cosine to a tenth."""
+    warm_up = min(math.ceil(steps / 20), 2000)
+    if step <= warm_up:
+        return peak * step / warm_up
+    done = (step - warm_up) / (steps - warm_up)
+    return peak * (0.55 + 0.45 * math.cos(math.pi * done))
+
+
+def is_due(step: int, every: int, steps: int) -> bool:
+    return step == steps or (every > 0 and step % every == 0)

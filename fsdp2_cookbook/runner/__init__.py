@@ -1,0 +1,1 @@
+"""Recipes as files: finding, copying, launching and recording them."""

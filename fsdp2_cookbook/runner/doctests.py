@@ -1,0 +1,42 @@
+"""Runs the ``pycon`` blocks of the given pages as doctests, on every rank.
+
+Each page starts with the process group joined and ``device`` set.
+"""
+
+import doctest
+import re
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from fsdp2_cookbook.kit.launch import launch
+from fsdp2_cookbook.kit.ranks import show, start_ranks
+
+
+def pycon_only(page: str) -> str:
+    """Blank out every other line, so that a failure names the page's own line."""
+    kept, inside = [], False
+    for line in page.splitlines():
+        fence = re.match(r"\s*```(\w*)", line)
+        kept.append(line if inside and not fence else "")
+        inside = fence[1] == "pycon" if fence else inside
+    return "\n".join(kept)
+
+
+def main() -> None:
+    launch(ranks=2)
+    device = start_ranks()
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for page in map(Path, sys.argv[1:]):
+        text, names = pycon_only(page.read_text(encoding="utf-8")), {"device": device}
+        runner.run(
+            doctest.DocTestParser().get_doctest(text, names, page.name, str(page), 0)
+        )
+    assert runner.tries and not runner.failures, f"{runner.failures} doctest(s) failed"
+    show(f"{runner.tries} doctests passed on {device.type}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Runs a script on CPU ranks forked from a server that has already imported torch.
+
+They start in a fraction of torchrun's time, which is what makes many small checks cheap.
+"""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..kit.launch import local_environment
+from .processes import DEADLINE, kill_tree
+
+PRELOADED = [
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch._dynamo",  # the first optimizer imports it
+    "matplotlib.figure",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    statuses: list[int | None]
+    outputs: list[str]  # by rank
+
+    @property
+    def ok(self) -> bool:
+        return all(status == 0 for status in self.statuses)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.outputs)
+
+
+def be_a_rank(command: list[str], cwd: Path, env: dict[str, str], log: Path) -> None:
+    import torch
+
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+    sys.argv = command
+    sys.path.insert(0, str(Path(command[0]).resolve().parent))
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def run_forked(
+    command: Sequence[str | Path | int],
+    ranks: int,
+    cwd: Path,
+    env: Mapping[str, str] | None = None,
+    nodes: int = 1,
+) -> Outcome:
+    """Run a script with its arguments. With ``nodes``, ranks are told of several."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as scratch:
+        logs, processes = [], []
+        for rank in range(ranks):
+            node, local_rank = divmod(rank, ranks // nodes)
+            folder = Path(scratch, f"node{node}", str(local_rank))
+            folder.mkdir(parents=True)
+            place = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": port,
+                "RANK": rank,
+                "WORLD_SIZE": ranks,
+                "GROUP_RANK": node,
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": ranks // nodes,
+                "TORCHELASTIC_ERROR_FILE": folder / "error.json",
+                "CUDA_VISIBLE_DEVICES": "",
+            }
+            variables = local_environment(ranks) | dict(os.environ) | dict(env or {})
+            variables |= {name: str(value) for name, value in place.items()}
+            logs.append(folder / "output")
+            arguments = list(map(str, command)), cwd, variables, logs[-1]
+            processes.append(context.Process(target=be_a_rank, args=arguments))
+            processes[-1].start()
+
+        end = time.monotonic() + DEADLINE
+        try:
+            while (alive := [p for p in processes if p.is_alive()]) and (
+                left := end - time.monotonic()
+            ) > 0:
+                multiprocessing.connection.wait([p.sentinel for p in alive], left)
+                if any(process.exitcode for process in processes):
+                    end = min(end, time.monotonic() + 10)  # as torchrun ends the rest
+        finally:
+            for process in processes:
+                if process.pid and process.is_alive():
+                    kill_tree(process.pid)
+                process.join()
+        outputs = [log.read_text(errors="replace") for log in logs]
+    return Outcome([process.exitcode for process in processes], outputs)

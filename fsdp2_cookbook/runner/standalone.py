@@ -1,0 +1,70 @@
+"""A recipe as files that need nothing of ours installed."""
+
+import ast
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..kit.errors import UserError
+from .inline import KIT, KIT_PREFIX, inline_kit, is_kit_import
+from .recipes import Recipe
+
+# A copy's header lists those of these that it imports, with what the recipe declares.
+BASE_PACKAGES = ("matplotlib", "numpy", "packaging", "psutil", "safetensors", "tqdm")
+
+
+def kit_modules(source: str, found: dict[str, str]) -> dict[str, str]:
+    """Add to ``found`` the kit files that ``source`` imports, directly or not."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and is_kit_import(node):
+            name = f"{str(node.module).removeprefix(KIT_PREFIX)}.py"
+            if name not in found:
+                found[name] = (KIT / name).read_text(encoding="utf-8")
+                kit_modules(found[name], found)
+    return found
+
+
+def script_header(recipe: Recipe, sources: Iterable[str]) -> str:
+    """The PEP 723 block, from which ``uv run`` and ``pipx run`` install packages."""
+    imported = set()
+    for node in (node for source in sources for node in ast.walk(ast.parse(source))):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imported.add(str(node.module).partition(".")[0])
+    packages = [
+        *recipe.needs.requirements,
+        *(p for p in BASE_PACKAGES if p in imported),
+    ]
+    listed = [f'#     "{package}",' for package in packages]
+    head = ["# /// script", '# requires-python = ">=3.11"', "# dependencies = ["]
+    return "\n".join([*head, *listed, "# ]", "# ///", ""])
+
+
+def standalone_files(recipe: Recipe) -> dict[str, str]:
+    """Each file's text by its relative path, the script first."""
+    kit = {}
+    if recipe.has_kit_folder:
+        script = recipe.source.replace(f"from {KIT_PREFIX}", "from kit.")
+        init = {"__init__.py": (KIT / "__init__.py").read_text(encoding="utf-8")}
+        modules = sorted(kit_modules(recipe.source, init).items())
+        kit = {f"kit/{name}": text for name, text in modules}
+    else:
+        script = inline_kit(recipe.source)
+    header = script_header(recipe, [script, *kit.values()])
+    return {f"{recipe.name}.py": header + script, **kit}
+
+
+def copy_recipe(recipe: Recipe, folder: Path, force: bool = False) -> Path:
+    """Write the standalone copy, and return its script. A refusal writes nothing."""
+    files = {folder / n: text.encode() for n, text in standalone_files(recipe).items()}
+    script = next(iter(files))
+    for path, content in files.items():
+        # An unchanged kit file is no obstacle, so two pipelines can share a folder.
+        shared = path != script and path.is_file() and path.read_bytes() == content
+        if (path.exists() or path.is_symlink()) and not shared and not force:
+            raise UserError(f"{path} exists. Pass --force to overwrite it.")
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.write_bytes(content)
+    return script

@@ -1,0 +1,119 @@
+"""Directives that fill prose pages from the code and from real runs."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from docutils import nodes
+from docutils.parsers.rst import directives
+from gallery import docname_of, recording_for
+from sphinx.application import Sphinx
+from sphinx.util.docutils import SphinxDirective
+
+from fsdp2_cookbook.runner.cells import split_cells
+from fsdp2_cookbook.runner.recipes import RECIPES, all_recipes, find_recipe
+from fsdp2_cookbook.runner.recording import fingerprint
+
+
+class Generated(SphinxDirective):
+    """Its content comes from outside the page, so it is made anew in each build."""
+
+    def run(self) -> list[nodes.Node]:
+        self.env.note_reread()
+        return self.parse_text_to_nodes(self.markdown())
+
+    def markdown(self) -> str:
+        raise NotImplementedError
+
+
+def fenced(head: str, text: str) -> str:
+    fence = "~" * max(3, text.count("~") + 1)  # longer than any run inside the text
+    return f"{fence}{head}\n{text.strip()}\n{fence}\n"
+
+
+class KeyLines(Generated):
+    """A recipe's ``[key]`` cell."""
+
+    required_arguments = 1
+
+    def markdown(self) -> str:
+        cells = split_cells(find_recipe(self.arguments[0]).source)
+        return fenced("python", "\n\n".join(cell.code for cell in cells if cell.key))
+
+
+class RecordedOutput(Generated):
+    """All that rank 0 printed in a recipe's recording, and where it ran."""
+
+    required_arguments = 1
+
+    def markdown(self) -> str:
+        recording = recording_for(find_recipe(self.arguments[0]))
+        if isinstance(recording, str):
+            return f"Not run in this build: {recording}"
+        text = "".join(cell[0] for cell in recording.outputs)
+        options = f":class: recorded-output\n:caption: Output on {recording.hardware}"
+        block = fenced("{code-block} none", f"{options}\n\n{text}")
+        return fenced("{container} recorded", block)
+
+
+class CommandHelp(Generated):
+    """What ``fsdp2-cookbook ARGUMENTS --help`` prints."""
+
+    optional_arguments = 3
+
+    def markdown(self) -> str:
+        command = [sys.executable, "-m", "fsdp2_cookbook", *self.arguments, "--help"]
+        paths = os.pathsep.join([str(RECIPES.parent), os.environ.get("PYTHONPATH", "")])
+        env = os.environ | {"COLUMNS": "86", "NO_COLOR": "1", "PYTHONPATH": paths}
+        return fenced("none", subprocess.check_output(command, env=env, text=True))
+
+
+class WhatRanWhere(Generated):
+    """Each recipe's recording, beside the committed results of ``make test-gpu``."""
+
+    required_arguments = 1  # the file of results, which need not exist
+
+    def markdown(self) -> str:
+        path = self.env.srcdir / directives.path(self.arguments[0])
+        report = json.loads(path.read_bytes()) if path.exists() else None
+        checks = report["checks"] if report else {}
+        text = (
+            f"The last GPU run was on {report['date']}: {report['hardware']}, "
+            f"torch {report['torch']}."
+            if report
+            else "**Nothing in this cookbook has run on a GPU yet.** The CUDA and NCCL "
+            "paths are written, and guarded as below, but no run has confirmed them."
+        )
+        text += "\n\n| Recipe | The run on its page | On GPUs |\n|---|---|---|\n"
+        for recipe in all_recipes():
+            run = recording_for(recipe)
+            page = (
+                run if isinstance(run, str) else f"{run.hardware}, {run.seconds:.0f} s"
+            )
+            check = checks.pop(recipe.name, None)
+            result = describe(check) if check else "not run"
+            if check and check.get("code", fingerprint(recipe)) != fingerprint(recipe):
+                result += " (the code has changed since)"
+            text += f"| [{recipe.name}](/{docname_of(recipe)}) | {page} | {result} |\n"
+        for name, check in checks.items():
+            text += f"| {name} | | {describe(check)} |\n"
+        return text
+
+
+def describe(check: dict[str, Any]) -> str:
+    parts = [check["result"], check.get("reason"), *check.get("not_exercised", [])]
+    if check.get("tokens_per_s"):
+        parts.append(f"{check['tokens_per_s']:,.0f} tokens/s")
+    if check.get("gpu_memory_bytes"):
+        parts.append(f"{check['gpu_memory_bytes'] / 2**20:,.0f} MiB reserved")
+    return "; ".join(" ".join(part.replace("|", "/").split()) for part in parts if part)
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.add_directive("key-lines", KeyLines)
+    app.add_directive("recorded-output", RecordedOutput)
+    app.add_directive("command-help", CommandHelp)
+    app.add_directive("what-ran-where", WhatRanWhere)
+    return {"parallel_read_safe": True}

@@ -1,0 +1,95 @@
+"""Puts the runner's recordings and downloads into sphinx-gallery's pages."""
+
+import io
+import zipfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from recipe_page import download_name, recipe_page
+from sphinx.application import Sphinx
+from sphinx.errors import ExtensionError
+
+from fsdp2_cookbook.runner.machine import is_strict, why_not_runnable
+from fsdp2_cookbook.runner.notebook import notebook_of
+from fsdp2_cookbook.runner.recipes import Recipe, all_recipes
+from fsdp2_cookbook.runner.recording import (
+    RecipeFailed,
+    Recording,
+    gpu_recording,
+    record,
+)
+from fsdp2_cookbook.runner.standalone import standalone_files
+
+
+def reading_order(path: str) -> int:
+    return [recipe.name for recipe in all_recipes()].index(Path(path).stem)
+
+
+def docname_of(recipe: Recipe) -> str:
+    return f"recipes/{recipe.section}/{recipe.name}"
+
+
+@cache
+def recording_for(recipe: Recipe) -> Recording | str:
+    """The run that a recipe's page shows, or why there is none."""
+    if on_gpus := gpu_recording(recipe):
+        return on_gpus
+    if reason := why_not_runnable(recipe):
+        if is_strict():
+            raise ExtensionError(f"{recipe.name}: {reason}")
+        return reason
+    try:
+        return record(recipe)
+    except RecipeFailed as failure:
+        raise ExtensionError(str(failure)) from None
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    """Sphinx goes by modification times."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_bytes() != content:
+        path.write_bytes(content)
+
+
+def download_of(recipe: Recipe) -> bytes:
+    files = standalone_files(recipe)
+    if not recipe.has_kit_folder:
+        return files[f"{recipe.name}.py"].encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in files.items():
+            entry = zipfile.ZipInfo(name)  # undated, so the bytes are repeatable
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, text, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def write_assets(app: Sphinx) -> None:
+    for recipe in all_recipes():
+        folder, name = app.srcdir / "recipes" / recipe.section, recipe.name
+        recording = recording_for(recipe)
+        files = {
+            f"downloads/{download_name(recipe)}": download_of(recipe),
+            f"downloads/{name}.ipynb": notebook_of(recipe).encode(),
+            f"{name}.page": recipe_page(recipe, recording).encode(),
+        }
+        if not isinstance(recording, str):
+            for figure in sorted(recording.folder.glob("*.png"), reverse=True):
+                files[f"images/{name}-{figure.name}"] = figure.read_bytes()
+                files[f"images/thumb/sphx_glr_{name}_thumb.png"] = figure.read_bytes()
+        for path, content in files.items():
+            write_if_changed(folder / path, content)
+
+
+def replace_page(app: Sphinx, docname: str, source: list[str]) -> None:
+    page = app.srcdir / f"{docname}.page"
+    if page.exists():
+        app.env.note_dependency(page)
+        source[0] = page.read_text(encoding="utf-8")
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.connect("builder-inited", write_assets, priority=600)  # after sphinx-gallery
+    app.connect("source-read", replace_page)
+    return {"parallel_read_safe": True}

@@ -1,0 +1,114 @@
+"""Lays out a recipe and its recording as a reStructuredText page."""
+
+import re
+import shlex
+from collections import defaultdict
+from textwrap import indent
+
+from fsdp2_cookbook.runner.cells import Cell, split_cells
+from fsdp2_cookbook.runner.recipes import Recipe
+from fsdp2_cookbook.runner.recording import Recording
+
+
+def directive(head: str, body: str = "", **options: str) -> str:
+    """``class_`` stands for ``class``, and other underscores for hyphens."""
+    lines = [f":{k.strip('_').replace('_', '-')}: {v}" for k, v in options.items()]
+    return f".. {head}\n" + indent("\n".join([*lines, "", body]), "   ") + "\n\n"
+
+
+def code_block(code: str) -> str:
+    """Comments of the form ``# --- Title`` divide code into columns."""
+    before, *rest = re.split(r"(?m)^# --- (.+)\n", code)
+    if not rest:
+        return directive("code-block:: python", code)
+    assert not before.strip(), "columns must fill their cell"
+    columns = [
+        directive("code-block:: python", text.strip(), caption=title)
+        for title, text in zip(rest[::2], rest[1::2], strict=True)
+    ]
+    return directive("container:: side-by-side", "".join(columns))
+
+
+def labelled(outputs: list[str]) -> list[tuple[str, str]]:
+    """Each distinct output, under a label that says which ranks printed it."""
+    ranks_of = defaultdict(list)
+    for rank, text in enumerate(outputs):
+        if text.strip():
+            ranks_of[text.strip("\n")].append(rank)
+
+    def label(ranks: list[int]) -> str:
+        if ranks == [0] and len(ranks_of) == 1:
+            return "Output"
+        if len(ranks) == len(outputs):
+            return "Output of every rank"
+        return f"Output of rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+    return [(label(ranks), text) for text, ranks in ranks_of.items()]
+
+
+def recorded(recipe: Recipe, recording: Recording, index: int) -> str:
+    page = ""
+    for label, text in labelled(recording.outputs[index]):
+        # Only \n may end a line here: the output must stay inside its block.
+        text = "\n".join(text.splitlines())
+        options = {"caption": label, "class_": "recorded-output"}
+        block = directive("code-block:: none", text, **options)
+        page += directive("container:: recorded", block)
+    for file, alt in recording.figures[index].items():
+        path = f"images/{recipe.name}-{file}"
+        page += directive(f"image:: {path}", alt=alt, class_="recorded-figure")
+    return page
+
+
+def download_name(recipe: Recipe) -> str:
+    return f"{recipe.name}.{'zip' if recipe.has_kit_folder else 'py'}"
+
+
+def run_box(recipe: Recipe, recording: Recording | str) -> str:
+    ranks = recipe.needs.ranks if isinstance(recording, str) else recording.ranks
+    args = shlex.join(recipe.needs.recorded_args)
+    ours = f"fsdp2-cookbook run {recipe.name}"
+    ours += f" --ranks {ranks}" * (ranks != recipe.needs.ranks)
+    ours += f" -- {args}" * bool(args)
+    plain = f"torchrun --standalone --nproc-per-node {ranks} {recipe.name}.py {args}"
+    commands = f"{ours}\n# or, once downloaded:\n{plain}"
+    what = "Script and its kit (.zip)" if recipe.has_kit_folder else "Standalone script"
+    links = (
+        f":download:`{what} <downloads/{download_name(recipe)}>` "
+        f":download:`Notebook <downloads/{recipe.name}.ipynb>`"
+    )
+    if isinstance(recording, str):
+        origin = f"**Not run in this build**, so the page shows no output: {recording}"
+    else:
+        versions = ", ".join(f"{name} {v}" for name, v in recording.versions.items())
+        origin = (
+            f"The output below is from {recording.hardware}, with {versions}. The run "
+            f"took {recording.seconds:.0f} s on {recording.date}. "
+            ":doc:`/what_ran_where` lists the GPU runs."
+        )
+    body = directive("code-block:: bash", commands)
+    body += directive("container:: downloads", links)
+    body += directive("container:: provenance", origin)
+    return directive("container:: run-box", body)
+
+
+def key_lines(cells: list[Cell]) -> str:
+    blocks = "".join(code_block(cell.code) for cell in cells if cell.key)
+    return directive("rubric:: The lines that matter") + blocks
+
+
+def recipe_page(recipe: Recipe, recording: Recording | str) -> str:
+    """``recording`` is the reason if there is none."""
+    cells = split_cells(recipe.source)
+    page = f"{cells[0].prose}\n\n{key_lines(cells)}"
+    page += directive("rubric:: Run it") + run_box(recipe, recording)
+    index = 0
+    for cell in cells:
+        if cell is cells[0]:
+            page += directive("dropdown:: Imports and set-up", code_block(cell.code))
+        else:
+            page += f"{cell.prose}\n\n" + (code_block(cell.code) if cell.code else "")
+        if cell.code and not isinstance(recording, str):
+            page += recorded(recipe, recording, index)
+            index += 1
+    return page
