@@ -1,6 +1,6 @@
 """Runs a script on CPU ranks forked from a server that has already imported torch.
 
-They start in a fraction of torchrun's time, which is what makes many small checks cheap.
+They start in a fraction of torchrun's time, which makes many small checks cheap.
 """
 
 import multiprocessing

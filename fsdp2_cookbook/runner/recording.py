@@ -52,8 +52,11 @@ class Recording:
     def hardware(self) -> str:
         if not self.gpu:
             return f"{self.ranks} CPU ranks over gloo ({self.cpu})"
-        link = "over NCCL" if self.ranks > 1 else "with no NCCL traffic"
-        return f"{self.ranks} × {self.gpu} {link}"
+        return gpu_hardware(self.ranks, self.gpu)
+
+
+def gpu_hardware(ranks: int, name: str) -> str:
+    return f"{ranks} × {name} {'over NCCL' if ranks > 1 else 'with no NCCL traffic'}"
 
 
 def without_prose(source: str) -> str:

@@ -126,9 +126,7 @@ optimizer = torch.optim.AdamW(
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
 describe_run(args, device)
-show(
-    f"{model.num_parameters():,} parameters in {len(blocks_of(model))} blocks and a root"
-)
+show(f"{model.num_parameters():,} parameters, {len(blocks_of(model))} blocks")
 show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 
 # %%

@@ -1,0 +1,55 @@
+# Each target first makes .venv, unless PYTHON names an interpreter to use as it is.
+ifeq ($(origin PYTHON),command line)
+INSTALLED :=
+else
+PYTHON := .venv/bin/python
+INSTALLED := .venv/installed
+endif
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+TORCH ?= $(shell grep '^torch==' requirements.txt)
+PORT ?= 8000
+
+.PHONY: help install train html serve lint pytest test test-fast test-gpu clean
+
+help: ## this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## create .venv; TORCH='torch==2.11.*' picks another torch
+
+.venv/installed: requirements.txt pyproject.toml
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: python3 must be 3.11 or newer")'
+	python3 -m venv .venv
+	sed 's/^torch==.*/$(TORCH)/' requirements.txt > .venv/requirements.txt
+	.venv/bin/python -m pip install -r .venv/requirements.txt
+	.venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+train: $(INSTALLED) ## pretrain a small model; ARGS='--steps 50' passes flags
+	$(PYTHON) -m fsdp2_cookbook run pretrain -- $(ARGS)
+
+html: $(INSTALLED) ## run the recipes that changed, and build the site in build/html
+	$(PYTHON) -m sphinx -W -n -q -c . -d build/doctrees source build/html
+	@echo "The site is in build/html. To read it: make serve"
+
+serve: html ## serve the site on localhost
+	$(PYTHON) -m http.server --bind 127.0.0.1 --directory build/html $(PORT)
+
+lint: $(INSTALLED) ## ruff and mypy
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+pytest: $(INSTALLED) ## the tests without lint; ARGS='-k first_steps' picks some
+	$(PYTHON) -m pytest $(ARGS)
+
+test: lint pytest ## everything
+
+test-fast: $(INSTALLED) ## ruff, and the tests that start no ranks
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m pytest -q -m "not ranks and not site"
+
+test-gpu: $(INSTALLED) ## the recipes on every GPU; fails if there is none
+	$(PYTHON) tests/gpu.py $(ARGS)
+
+clean: ## remove the site and the recordings
+	rm -rf build source/recipes

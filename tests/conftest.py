@@ -1,0 +1,70 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from fsdp2_cookbook.kit.embedded import embedded_text
+from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.runner.machine import is_strict
+from fsdp2_cookbook.runner.recipes import find_recipe
+from fsdp2_cookbook.runner.standalone import copy_recipe
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def unless():
+    """Skip for the given reason, if there is one. With STRICT=1, fail instead."""
+
+    def skip(reason):
+        if reason:
+            (pytest.fail if is_strict() else pytest.skip)(reason)
+
+    return skip
+
+
+@pytest.fixture
+def run_copy(tmp_path):
+    """Run a recipe's standalone copy on forked ranks, after replacing text in it."""
+
+    def run(name, ranks, *args, edit=None, **options):
+        script = copy_recipe(find_recipe(name), tmp_path, force=True)
+        if edit:
+            assert edit[0] in script.read_text(), "the recipe has changed"
+            script.write_text(script.read_text().replace(*edit))
+        return run_forked([script, *args], ranks, tmp_path, **options)
+
+    return run
+
+
+@pytest.fixture
+def cookbook(tmp_path):
+    def run(*args, **options):
+        command = [sys.executable, "-m", "fsdp2_cookbook", *map(str, args)]
+        return subprocess.run(
+            command,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            **options,
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def short_text(tmp_path_factory):
+    """So short that a few steps come to its last, partly masked row."""
+    path = tmp_path_factory.mktemp("data") / "short.txt"
+    path.write_text(embedded_text()[:900], encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from architectures import save_tiny
+
+    return save_tiny("llama", tmp_path_factory.mktemp("llama"))

@@ -1,0 +1,54 @@
+"""Takes each pipeline's step as one of 64 fake ranks: right shapes, wrong values."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from support import definitions_of
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fsdp2_cookbook.kit.batches import Rows
+from fsdp2_cookbook.kit.hf_loading import read_own_rows
+from fsdp2_cookbook.kit.hf_source import Source, build_on_meta, tensors_of
+from fsdp2_cookbook.kit.llama import Llama, shape_of_size
+
+name, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+RANKS, device = 64, torch.device("cpu")
+dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
+mesh = init_device_mesh("cpu", (RANKS,))
+recipe = definitions_of(name)
+rows = Rows(np.arange(100 * 8 + 1) % 256, 8)
+arguments = rows.micro_batches(range(100), 1, device), 800
+
+if name == "pretrain":
+    with torch.device("meta"):
+        model = Llama(shape_of_size(100_000, 257))
+    recipe["shard"](model, mesh, torch.float32)
+    recipe["initialise"](model, device, 0)
+elif name == "finetune":
+    source = Source(Path(folder), False, tensors_of(Path(folder, "model.safetensors")))
+    model = build_on_meta(source)
+    recipe["shard"](model, mesh, torch.float32)
+    read_own_rows(model.to_empty(device=device), source)
+else:
+    model = recipe["Model"]()
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    arguments = (torch.zeros(24, recipe["SEQ_LEN"] + 1, dtype=torch.long),)
+
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+scaler = torch.amp.GradScaler("cpu", enabled=False)
+recipe.update(model=model, optimizer=optimizer, scaler=scaler, device=device)
+recipe.update(rank=rank, ranks=RANKS)
+recipe["train_step"](*arguments)
+
+for key, weight in model.named_parameters():
+    chunks = torch.empty(weight.shape).chunk(RANKS)
+    expected = chunks[rank].shape if rank < len(chunks) else (0, *weight.shape[1:])
+    assert weight.to_local().shape == expected, key
+    assert optimizer.state[weight]["exp_avg"].to_local().shape == expected, key
+print("shapes are right")

@@ -1,0 +1,114 @@
+"""What can be checked of the GPU paths without a GPU."""
+
+import json
+from argparse import Namespace
+
+import gpu
+import pytest
+import torch
+from support import ON_RANKS
+
+from fsdp2_cookbook.kit import pipeline_setup, ranks
+from fsdp2_cookbook.kit.errors import UserError
+from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.runner.recipes import find_recipe
+from fsdp2_cookbook.runner.standalone import copy_recipe
+
+PIPELINES = ["minimal_training", "pretrain", "finetune"]
+
+
+@pytest.fixture
+def on_meta(tmp_path, tiny_llama, short_text):
+    def run(name, edit=("", "")):
+        script = copy_recipe(find_recipe(name), tmp_path)
+        script.write_text(script.read_text().replace(*edit))
+        args = ["--steps=2"]
+        args += ["--seq-len=16", "--data", short_text] * (name != "minimal_training")
+        args += ["--model", tiny_llama] * (name == "finetune")
+        return run_forked([ON_RANKS / "meta_default.py", script, *args], 2, tmp_path)
+
+    return run
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_step_names_the_device_of_every_tensor(name, on_meta):
+    outcome = on_meta(name)
+    assert outcome.ok and "guarded train_step" in outcome.text, outcome.text
+
+
+@pytest.mark.ranks
+def test_a_tensor_without_a_device_is_caught(on_meta):
+    outcome = on_meta("pretrain", ("zeros((), device=device)", "zeros(())"))
+    assert not outcome.ok and "meta" in outcome.text.rpartition("Error")[2].lower()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("rank", [0, 63])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_shapes_on_64_fake_ranks(name, rank, tiny_llama, tmp_path):
+    outcome = run_forked(
+        [ON_RANKS / "fake_ranks.py", name, rank, tiny_llama], 1, tmp_path
+    )
+    assert outcome.ok and "shapes are right" in outcome.text, outcome.text
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretend to be local rank 1 of 4, and return the set-up calls that get made."""
+
+    def pretend(kind, count):
+        calls, accelerator = [], kind and torch.device(kind)
+        monkeypatch.setenv("LOCAL_RANK", "1")
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+        patch = monkeypatch.setattr
+        patch(torch.accelerator, "current_accelerator", lambda **_: accelerator)
+        patch(torch.accelerator, "device_count", lambda: count)
+        patch(torch.cuda, "device_count", lambda: count)
+        patch(torch.accelerator, "set_device_index", calls.append)
+        patch(ranks.dist, "init_process_group", lambda name, **_: calls.append(name))
+        return calls
+
+    return pretend
+
+
+def test_the_gpu_is_set_before_the_group_and_gloo_stays(machine):
+    calls = machine("cuda", 8)
+    assert ranks.start_ranks() == torch.device("cuda:1")
+    assert calls == [1, "cpu:gloo,cuda:nccl"]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("cuda", 2), ("mps", 4), (None, 0)])
+def test_teaching_recipes_fall_back_to_cpu_ranks(kind, count, machine):
+    calls = machine(kind, count)
+    assert ranks.start_ranks().type == "cpu" and calls == ["gloo"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("cuda", "2 GPU.s. for 4 ranks"), (None, "CUDA does not start")],
+)
+def test_a_pipeline_never_drops_to_the_cpu_unasked(kind, message, machine):
+    machine(kind, 2)
+    with pytest.raises(UserError, match=message):
+        pipeline_setup.start_pipeline(Namespace(cpu=False, deterministic=False))
+
+
+def test_make_test_gpu_fails_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(gpu, "gpu_count", lambda: 0)
+    with pytest.raises(SystemExit, match="no GPU"):
+        gpu.main([])
+
+
+@pytest.mark.ranks
+def test_make_test_gpu_counts_a_run_on_cpu_ranks_as_failed(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(gpu, "gpu_count", lambda: 1)
+    monkeypatch.setattr(gpu, "GPU_RECORDINGS", tmp_path)
+    monkeypatch.setattr(gpu, "RESULTS", tmp_path / "results.json")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "imagined GPU")
+    with pytest.raises(SystemExit, match="failed: first_steps, doctests"):
+        gpu.main(["first_steps", "doctests"])
+    report = json.loads((tmp_path / "results.json").read_text())
+    assert report["hardware"] == "1 × imagined GPU with no NCCL traffic"
+    assert {check["reason"] for check in report["checks"].values()} == {gpu.ON_CPU}

@@ -1,0 +1,66 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import definitions_of
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from fsdp2_cookbook.kit.embedded import topics
+
+pytestmark = pytest.mark.ranks
+
+
+def saved(folder, step):
+    dcp_to_torch_save(folder / f"step-{step:08}", folder / "whole.pt")
+    return torch.load(folder / "whole.pt")
+
+
+@pytest.fixture(scope="module")
+def one_process():
+    names = definitions_of("minimal_training")
+    names["text"] = torch.tensor(list("".join(topics.values()).encode()))
+    names["device"] = torch.device("cpu")
+    model = names["Model"]()
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.02)
+        elif name.endswith("bias"):
+            torch.nn.init.zeros_(weight)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    losses, norms = [], []
+    for step in range(1, 7):
+        batch = names["batch_of"](step)
+        loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, norms
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5, 8])  # 5 needs padding and uneven shards
+def test_equals_one_process(ranks, run_copy, one_process, tmp_path):
+    outcome = run_copy("minimal_training", ranks, "--steps=6", "--out=out")
+    assert outcome.ok, outcome.text
+    losses, norms = one_process
+    assert saved(tmp_path / "out", 6)["losses"] == pytest.approx(losses, abs=1e-4)
+    first_norm = float(outcome.text.partition("gradient norm")[2].split()[0])
+    assert first_norm == pytest.approx(norms[0], abs=2e-4)
+
+
+def test_resuming_is_exact_and_takes_another_rank_count(
+    run_copy, one_process, tmp_path
+):
+    assert run_copy("minimal_training", 2, "--steps=4", "--out=unbroken").ok
+    assert run_copy("minimal_training", 2, "--steps=2", "--out=out").ok
+    (tmp_path / "out/step-00000003").mkdir()  # a save that was cut short
+    resumed = run_copy("minimal_training", 2, "--steps=4", "--out=out")
+    assert resumed.ok and "step   1" not in resumed.text
+    weights = [saved(tmp_path / name, 4)["model"] for name in ("out", "unbroken")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    assert run_copy("minimal_training", 3, "--steps=6", "--out=out").ok
+    assert saved(tmp_path / "out", 6)["losses"] == pytest.approx(
+        one_process[0], abs=1e-4
+    )

@@ -1,0 +1,78 @@
+"""Each recipe's standalone copy passes its own proofs, and those proofs can fail."""
+
+import pytest
+from support import doctest_pages, metrics_of
+
+from fsdp2_cookbook.runner import doctests
+from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.runner.machine import why_not_runnable
+from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
+from fsdp2_cookbook.runner.recording import record
+
+pytestmark = pytest.mark.ranks
+
+
+@pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: recipe.name)
+def test_recipe_passes_and_draws_its_figure(recipe, unless):
+    unless(why_not_runnable(recipe))
+    recording = record(recipe)
+    assert any(recording.figures)
+    assert "warning" not in recording.text.lower()
+    assert "not exercised" not in recording.text
+
+
+def test_make_train_learns():
+    lines = metrics_of(record(find_recipe("pretrain")).folder)
+    assert lines[0]["eval_loss"] > 5 and lines[-1]["eval_loss"] < 2.3
+
+
+def test_finetuning_a_real_model_lowers_held_out_loss(unless):
+    unless(why_not_runnable(find_recipe("finetune")))
+    lines = metrics_of(record(find_recipe("finetune")).folder)
+    assert lines[-1]["eval_loss"] < lines[0]["eval_loss"] - 0.1 < 5
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(
+    "name", ["first_steps", "from_fsdp1", "mixed_precision", "gradient_accumulation"]
+)
+def test_one_rank_and_uneven_shards(name, ranks, run_copy):
+    outcome = run_copy(name, ranks)
+    assert outcome.ok, outcome.text
+    if ranks == 1 and name != "first_steps":
+        assert "not exercised" in outcome.text
+
+
+@pytest.mark.parametrize("way", ["each reads its rows", "rank 0 broadcasts"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_loading_tied_weights_onto_uneven_shards(way, kind, run_copy, tmp_path):
+    from architectures import save_tiny
+
+    folder = save_tiny(kind, tmp_path / "warm-up-llama", max_shard_size="20KB")
+    outcome = run_copy(
+        "cpu_efficient_loading", 3, f"--measure={way}", f"--model={folder}"
+    )
+    assert outcome.ok, outcome.text
+    assert '"error"' in outcome.outputs[0]
+
+
+def test_loading_proof_sees_buffers_left_unfilled(run_copy, tmp_path):
+    from architectures import save_tiny
+
+    folder = save_tiny("llama", tmp_path / "warm-up-llama")
+    args = "--measure=each reads its rows", f"--model={folder}"
+    edit = ".copy_(buffer)", ".zero_()"  # one value that leftover memory may hold
+    outcome = run_copy("cpu_efficient_loading", 2, *args, edit=edit)
+    assert "logits differs" in outcome.text
+
+
+def test_doctests(tmp_path):
+    outcome = run_forked([doctests.__file__, *doctest_pages()], 2, tmp_path)
+    assert outcome.ok, outcome.text
+
+
+def test_a_wrong_doctest_fails(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Prose.\n\n```pycon\n>>> device.type\n'tpu'\n```\n")
+    outcome = run_forked([doctests.__file__, page], 2, tmp_path)
+    assert not outcome.ok and "line 4" in outcome.text

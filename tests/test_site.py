@@ -1,0 +1,173 @@
+"""The built site, in a real browser."""
+
+import functools
+import http.server
+import io
+import os
+import pkgutil
+import shutil
+import subprocess
+import sys
+import threading
+import zipfile
+
+import nbclient
+import nbformat
+import pytest
+from playwright.sync_api import sync_playwright
+from support import ROOT
+
+from fsdp2_cookbook.runner.machine import why_not_runnable
+from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
+from fsdp2_cookbook.runner.recording import gpu_recording, record
+from fsdp2_cookbook.runner.standalone import standalone_files
+
+pytestmark = pytest.mark.site
+HTML = ROOT / "build/html"
+
+
+@pytest.fixture(scope="module")
+def site():
+    subprocess.run(["make", "html", f"PYTHON={sys.executable}"], cwd=ROOT, check=True)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=HTML)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser(site, unless):
+    names = [
+        os.environ.get("CHROMIUM", "chromium"),
+        "chromium-browser",
+        "google-chrome",
+    ]
+    path = next(filter(None, map(shutil.which, names)), None)
+    unless(not path and "no Chromium on PATH, and CHROMIUM names none")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser, site):
+    """A tab that fails its test on a script error, a 404, or a request elsewhere."""
+    tab, problems = browser.new_page(base_url=site), []
+
+    def block(route):
+        problems.append(route.request.url)
+        route.abort()
+
+    tab.route(lambda url: not url.startswith(site), block)
+    tab.on("pageerror", problems.append)
+    tab.on("response", lambda r: r.status >= 400 and problems.append(r.url))
+    yield tab
+    tab.close()
+    assert not problems
+
+
+def open_recipe(page, recipe):
+    page.goto(f"recipes/{recipe.section}/{recipe.name}.html")
+
+
+def download(page, label):
+    link = page.locator(".downloads a", has_text=label)
+    return page.request.get(link.evaluate("a => a.href")).body()
+
+
+@pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: recipe.name)
+def test_a_recipe_page_shows_its_run(recipe, page, unless):
+    unless(why_not_runnable(recipe))
+    run = gpu_recording(recipe) or record(recipe)
+    open_recipe(page, recipe)
+    shown = {text.strip() for text in page.locator(".recorded pre").all_text_contents()}
+    printed = {text.strip() for cell in run.outputs for text in cell} - {""}
+    assert {tuple(text.split()) for text in shown} == {
+        tuple(t.split()) for t in printed
+    }
+    box = page.locator(".run-box").inner_text()
+    assert f"fsdp2-cookbook run {recipe.name}" in box
+    assert run.hardware in box and run.versions["torch"] in box
+    figure = page.locator("img.recorded-figure").first
+    assert figure.get_attribute("alt") and figure.evaluate("img => img.naturalWidth")
+
+    content, files = download(page, "cript"), standalone_files(recipe)
+    if recipe.has_kit_folder:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        assert {
+            name: archive.read(name).decode() for name in archive.namelist()
+        } == files
+    else:
+        assert [content.decode()] == list(files.values())
+    nbformat.validate(nbformat.reads(download(page, "Notebook").decode(), 4))
+
+
+def test_from_the_landing_page_to_ranks_labelled_where_they_differ(page):
+    page.goto("index.html")
+    page.get_by_role("link", name="See all the recipes").click()
+    page.wait_for_url("**/recipes/index.html")
+    cards = page.locator(".sphx-glr-thumbcontainer")
+    assert cards.count() == len(all_recipes())
+    assert cards.first.locator("img").evaluate("img => img.naturalWidth") > 1000
+    cards.first.click()
+    page.wait_for_url("**/first_steps.html")
+    labels = page.locator(".recorded .caption-text").all_text_contents()
+    assert {"Output", "Output of rank 1", "Output of every rank"} <= set(labels)
+    for place in ("p", "pre"):
+        link = page.locator(f"article {place} a", has_text="fully_shard").first
+        assert link.get_attribute("href").endswith(
+            "#torch.distributed.fsdp.fully_shard"
+        )
+
+
+def test_fsdp1_and_fsdp2_stand_side_by_side(page):
+    page.set_viewport_size({"width": 1440, "height": 900})
+    open_recipe(page, find_recipe("from_fsdp1"))
+    columns = page.locator(".side-by-side").first.locator("pre").all()
+    left, right = (column.bounding_box() for column in columns)
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
+
+
+def test_every_page_fits_a_phone_and_its_links_lead_somewhere(page, site):
+    page.set_viewport_size({"width": 390, "height": 800})
+    waiting, seen = {f"{site}index.html"}, set()
+    while waiting:
+        seen.add(url := waiting.pop())
+        page.goto(url)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390, url
+        links = page.eval_on_selector_all("a[href]", "all => all.map(a => a.href)")
+        own = {link.partition("#")[0] for link in links if link.startswith(site)}
+        assert all((HTML / link.removeprefix(site)).exists() for link in own), url
+        waiting |= {link for link in own if link.endswith(".html")} - seen
+    assert len(seen) > len(all_recipes())
+
+
+def test_search_finds_an_old_name(page):
+    page.goto("search.html?q=summon_full_params")
+    page.locator("ul.search a[href*='from_fsdp1']").first.wait_for()
+
+
+@pytest.mark.parametrize("name", ["first_steps", "pretrain"])
+def test_a_downloaded_notebook_runs_on_ranks(name, site, tmp_path):
+    (path,) = HTML.glob(f"_downloads/*/{name}.ipynb")
+    notebook = nbformat.read(path, 4)
+    last = notebook.cells[-1]
+    last.source = last.source.replace('"pretrain.py"', '"pretrain.py", "--steps=2"')
+    nbclient.execute(notebook, cwd=tmp_path)
+    text = "".join(output.get("text", "") for output in last.outputs)
+    assert "rank 1 of 2" in text or "step 2/2" in text
+    assert any("image/png" in output.get("data", {}) for output in last.outputs)
+
+
+def test_a_notebook_fails_when_its_script_does(site, tmp_path):
+    (path,) = HTML.glob("_downloads/*/first_steps.ipynb")
+    notebook = nbformat.reads(path.read_text().replace("launch(ranks=2)", "exit(3)"), 4)
+    with pytest.raises(nbclient.exceptions.CellExecutionError, match="status 3"):
+        nbclient.execute(notebook, cwd=tmp_path)
+
+
+def test_linked_torch_names_exist(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "source/_ext")
+    from torch_links import torch_names
+
+    assert all(pkgutil.resolve_name(name) for name, _, _ in torch_names())
