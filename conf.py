@@ -37,6 +37,7 @@ intersphinx_cache_limit = 0
 sphinx_gallery_conf = {
     "examples_dirs": str(RECIPES),
     "gallery_dirs": "recipes",
+    "backreferences_dir": "recipes/backreferences",
     "subsection_order": [f"../recipes/{s}" for s in SECTIONS if (RECIPES / s).is_dir()],
     "within_subsection_order": "gallery.reading_order",
     # Recipes need several processes, so the runner records them instead.
@@ -51,7 +52,7 @@ html_static_path = ["source/_static"]
 html_css_files = ["cookbook.css"]
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_show_sourcelink = html_use_index = False
-html_sidebars = {path.stem: [] for path in (ROOT / "source").glob("*.md")}
+html_sidebars: dict[str, list[str]] = {"index": [], "getting_started": []}
 html_theme_options = {
     "logo": {"text": project, "alt_text": ""},
     "navbar_align": "left",

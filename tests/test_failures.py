@@ -82,7 +82,7 @@ def test_a_hang_shows_every_ranks_stack(hang, start):
 @pytest.mark.ranks
 def test_a_download_may_outlast_the_timeout(start):
     line = "on_some_ranks(os.environ['RANK'] == '0', lambda: time.sleep(10))"
-    assert finish(start(line, FSDP2_COOKBOOK_TIMEOUT="8"))[0] == 0
+    assert finish(start(line, FSDP2_COOKBOOK_TIMEOUT="8")) == (0, "")
 
 
 @pytest.mark.ranks

@@ -1,6 +1,7 @@
 """What can be checked of the GPU paths without a GPU."""
 
 import json
+import os
 from argparse import Namespace
 
 import gpu
@@ -10,6 +11,7 @@ from support import ON_RANKS
 
 from fsdp2_cookbook.kit import pipeline_setup, ranks
 from fsdp2_cookbook.kit.errors import UserError
+from fsdp2_cookbook.kit.launch import hide_gpus_if_too_few
 from fsdp2_cookbook.runner.forked import run_forked
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
@@ -92,6 +94,16 @@ def test_a_pipeline_never_drops_to_the_cpu_unasked(kind, message, machine):
     machine(kind, 2)
     with pytest.raises(UserError, match=message):
         pipeline_setup.start_pipeline(Namespace(cpu=False, deterministic=False))
+
+
+@pytest.mark.parametrize(("count", "visible"), [(2, ""), (4, "0,1,2,3")])
+def test_too_few_gpus_are_hidden_from_other_libraries(
+    count, visible, machine, monkeypatch
+):
+    machine("cuda", count)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    hide_gpus_if_too_few()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
 def test_make_test_gpu_fails_without_a_gpu(monkeypatch):

@@ -35,8 +35,8 @@ MISTAKES = {
     "reduce_dtype left unset": (
         "mixed_precision",
         2,
-        "model, reference = shard(demo_model(device), mixed)",
-        "model, reference = shard(demo_model(device), MixedPrecisionPolicy(bf16))",
+        "gradients_from(shard(demo_model(device), mixed)",
+        "gradients_from(shard(demo_model(device), MixedPrecisionPolicy(bf16))",
         "differs",
     ),
     "the policy on the root alone": (

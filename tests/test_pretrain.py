@@ -1,5 +1,6 @@
 """The pipelines' contract, on pretrain."""
 
+import itertools
 import json
 
 import numpy as np
@@ -126,8 +127,12 @@ def test_low_precision_stays_near_fp32(precision, pretrain, one_process, tmp_pat
     lines = metrics_of(tmp_path / "out")[1:]
     losses, norms, *_ = one_process
     assert 1e-6 < abs(lines[0]["loss"] - losses[0]) < 0.01
-    assert lines[0]["grad_norm"] == pytest.approx(norms[0], rel=0.02)
-    assert lines[-1]["loss"] == pytest.approx(losses[-1], rel=0.02)
+    # Once fp16 has skipped a step, it is a step behind for good.
+    taken = list(itertools.takewhile(lambda line: line["grad_norm"], lines))
+    assert len(taken) >= 3
+    for line, loss, norm in zip(taken, losses, norms, strict=False):
+        assert line["loss"] == pytest.approx(loss, rel=0.02)
+        assert line["grad_norm"] == pytest.approx(norm, rel=0.02)
     weights = load_file(tmp_path / "out/model/model.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
@@ -138,6 +143,12 @@ def test_fp16_skips_an_overflow_and_goes_on(pretrain, tmp_path):
     assert outcome.ok, outcome.text
     norms = [line["grad_norm"] for line in metrics_of(tmp_path / "out")[1:]]
     assert norms[0] is None and all(norms[1:])
+
+
+def test_a_save_that_fails_gives_one_message(pretrain):
+    blocked = "describe_run(args, device)\n(args.out / 'checkpoints').touch()"
+    outcome = pretrain(2, edit=("describe_run(args, device)", blocked))
+    assert outcome.statuses == [2, 2] and "could not save" in outcome.text
 
 
 def test_zero_steps_evaluates_and_exports(pretrain, tmp_path):

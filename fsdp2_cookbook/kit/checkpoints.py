@@ -7,7 +7,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from .ranks import on_some_ranks
+from .errors import UserError
+from .ranks import on_some_ranks, without_timeout
 from .run_folder import RUN_FORMAT
 
 
@@ -29,5 +30,13 @@ def save_checkpoint(
     }
     folder = out / "checkpoints" / f"step-{step:08}"
     partial = folder.with_suffix(".partial")
-    on_some_ranks(True, lambda: dcp.save(state, checkpoint_id=partial))
+    # The writer keeps a host copy of all that goes into a file until the file is done.
+    my_bytes = 12 * sum(p.numel() for p in model.parameters()) / dist.get_world_size()
+    with without_timeout() as group:
+        try:
+            writer = dcp.FileSystemWriter(partial, single_file_per_rank=my_bytes < 2e9)
+            dcp.save(state, storage_writer=writer, process_group=group)
+        except dcp.CheckpointException as error:  # it reaches every rank
+            cause, _ = next(iter(error.failures.values()))
+            raise UserError(f"could not save {folder}: {cause}") from error
     on_some_ranks(dist.get_rank() == 0, lambda: partial.rename(folder))

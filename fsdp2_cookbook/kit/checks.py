@@ -1,7 +1,8 @@
 """Comparing a sharded model with an unsharded one, tensor by tensor."""
 
 import math
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,12 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 def gradients_of(model: nn.Module) -> dict[str, Tensor]:
     named = model.named_parameters()
     return {name: whole(p.grad) for name, p in named if p.grad is not None}
+
+
+def mean_of(tensors: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Averaged in fp32, as FSDP2 averages the ranks' gradients."""
+    each = list(tensors)
+    return {n: torch.stack([one[n].float() for one in each]).mean(0) for n in each[0]}
 
 
 def relative_errors(
@@ -56,3 +63,12 @@ def assert_same(
     for name, error in errors.items():
         assert error <= tolerance, f"{name} differs: relative error {error:.1e}"
     return max(errors.values())
+
+
+def error_from(mistake: Callable[[], object]) -> str:
+    """The start of the error that a mistake raises, or nothing if it raises none."""
+    try:
+        mistake()
+    except Exception as error:
+        return textwrap.shorten(f"{type(error).__name__}: {error}", 86)
+    return ""

@@ -1,9 +1,13 @@
 """A tiny language model and data for it, for recipes whose lesson lies elsewhere."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .checks import gradients_of
 
 DEMO_VOCABULARY = 96
 
@@ -11,8 +15,9 @@ DEMO_VOCABULARY = 96
 class Block(nn.Module):
     """Causal attention with one head, then an MLP."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, dropout: float = 0.0) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
@@ -26,14 +31,14 @@ class Block(nn.Module):
         scores = q @ k.mT / q.size(-1) ** 0.5
         future = torch.ones_like(scores, dtype=torch.bool).triu(1)
         x = x + self.out(scores.masked_fill(future, -torch.inf).softmax(-1) @ v)
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return x + self.down(self.dropout(F.gelu(self.up(self.mlp_norm(x)))))
 
 
 class TinyLM(nn.Module):
-    def __init__(self, width: int = 64, depth: int = 2) -> None:
+    def __init__(self, width: int = 64, depth: int = 2, dropout: float = 0.0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(DEMO_VOCABULARY, width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, DEMO_VOCABULARY, bias=False)
 
@@ -44,10 +49,12 @@ class TinyLM(nn.Module):
         return self.head(self.norm(x))
 
 
-def demo_model(device: torch.device, width: int = 64, depth: int = 2) -> TinyLM:
+def demo_model(
+    device: torch.device, width: int = 64, depth: int = 2, dropout: float = 0.0
+) -> Any:
     """An unsharded model with the same weights on every rank and at every call."""
     torch.manual_seed(0)
-    return TinyLM(width, depth).to(device)
+    return TinyLM(width, depth, dropout).to(device)
 
 
 def demo_batch(rows: int, device: torch.device, seed: int = 0) -> Tensor:
@@ -65,5 +72,12 @@ def my_rows(batch: Tensor) -> Tensor:
 
 def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
     """The mean loss of predicting each next token, computed in fp32."""
-    logits = model(batch[:, :-1])
+    output = model(batch[:, :-1])
+    logits = getattr(output, "logits", output)
     return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+
+
+def gradients_from(model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
+    """Run forward and backward, and return the whole gradients."""
+    loss_of(model, batch).backward()
+    return gradients_of(model)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .errors import UserError
-from .ranks import on_some_ranks
+from .ranks import on_some_ranks, wait_for_ranks
 
 LARGEST_FILE = 5_000_000_000
 SAFETENSORS_DTYPES = {
@@ -65,7 +65,7 @@ def start_files(
             size = 0
         parts[-1][name] = tensor
         size += tensor.nbytes
-    places = {}
+    places: dict[str, tuple[Path, int]] = {}
     folder.mkdir()
     for number, part in enumerate(parts, 1):
         suffix = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
@@ -106,6 +106,7 @@ def export_tensors(
                     file.write(stored.flatten().view(torch.uint8).numpy().data)
             except OSError as error:
                 raise UserError(f"could not write {path}: {error}") from error
+        wait_for_ranks()  # or GPU ranks would queue gathers until those time out
     assert not places, f"never written: {sorted(places)}"
     on_some_ranks(writes, lambda: (add_files(partial), partial.rename(folder)))
 

@@ -1,5 +1,6 @@
 """Ends a run in which a rank raises or hangs, and says why."""
 
+import atexit
 import io
 import json
 import os
@@ -34,6 +35,8 @@ def guard_rank() -> None:
     failed, hung = node_folder / "failed", node_folder / "hung"
 
     def on_error(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            os._exit(130)
         mistake = isinstance(error, UserError)
         lines = traceback.format_exception(kind, error, trace)
         text = f"error: {error}\n" if mistake else f"{label} {''.join(lines)}"
@@ -69,5 +72,7 @@ def guard_rank() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # keep the ranks' lines whole
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     sys.excepthook = on_error
+    # gloo's threads abort the process if Python ends while they free a last tensor.
+    atexit.register(time.sleep, 0.25)
     watched = threading.get_ident(), os.getppid(), hang_timeout()
     threading.Thread(target=watch, args=watched, daemon=True).start()

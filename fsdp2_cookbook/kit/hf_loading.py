@@ -19,7 +19,7 @@ from .hf_source import Source, build_on_meta
 from .ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
+def blocks_of(model: nn.Module) -> list[Any]:
     """The layers in the outermost ModuleLists, except any with an outside tie."""
 
     def layers(module: nn.Module) -> list[nn.Module]:

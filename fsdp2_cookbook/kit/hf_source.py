@@ -107,7 +107,7 @@ def build_on_meta(source: Source) -> Any:
     Buffers such as rotary frequencies are in no file; only ``__init__`` knows them.
     """
 
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         if weight.is_meta:  # being tied, so it must stay the same object
             return weight
         return nn.Parameter(weight.to("meta"), weight.requires_grad)

@@ -32,6 +32,8 @@ def launch(
         check_packages([f"torch>={lowest_torch}", *packages])
         hang_timeout()
         if "RANK" in os.environ:
+            if not every_gpu:
+                hide_gpus_if_too_few()
             return guard_rank()
         for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
             if int(os.environ.get(name, "1")) > 1:
@@ -48,6 +50,17 @@ def launch(
     if sys.platform == "darwin":  # Apple's GPUs have no distributed backend
         gpus = 0
     become_torchrun(int(os.environ.pop("PET_NPROC_PER_NODE", gpus or ranks)), sys.argv)
+
+
+def hide_gpus_if_too_few() -> None:
+    """Other libraries pick a GPU if they see one, even when the ranks are on CPUs."""
+    import torch
+
+    gpus, ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if 0 < gpus < ranks:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if os.environ["LOCAL_RANK"] == "0":
+            print(f"Using CPU ranks: this node has {gpus} GPU(s) for {ranks} ranks.")
 
 
 def check_packages(requirements: Sequence[str]) -> None:
@@ -94,8 +107,9 @@ def become_torchrun(ranks: int, command: Sequence[str]) -> NoReturn:
         except SignalException as stop:
             sys.exit(128 + stop.sigval)
         except ChildFailedError as error:
-            # The ranks that torchrun itself ended, with signal 15, come last.
-            first = min(error.failures.values(), key=lambda one: one.exitcode == -15)
+            # Status 1 may be an echo of another's end, and signal 15 is torchrun's own.
+            order = {1: 1, -15: 2}
+            first = min(error.failures.values(), key=lambda f: order.get(f.exitcode, 0))
             if first.exitcode < 0:
                 cause = f"rank {first.local_rank} was killed by {first.signal_name()}"
                 print(f"error: {cause}", file=sys.stderr)

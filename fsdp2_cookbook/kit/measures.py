@@ -8,8 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+COLLECTIVE_KINDS = (
+    "all-gather",
+    "reduce-scatter",
+    "all-reduce",
+    "all-to-all",
+    "broadcast",
+)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -39,6 +48,7 @@ class Collective:
     kind: str
     dtype: torch.dtype
     nbytes: int
+    ranks: tuple[int, ...]  # who took part; empty for DTensor's own collectives
 
 
 class Traffic(OperatorWatch):
@@ -55,12 +65,16 @@ class Traffic(OperatorWatch):
     def saw(self, name: str, args: Any, result: Any) -> None:
         if "c10d" not in name:
             return
-        for kind in ("all-gather", "reduce-scatter", "all-reduce", "broadcast"):
+        ranks: tuple[int, ...] = ()
+        if boxed := [arg for arg in args if isinstance(arg, torch.ScriptObject)]:
+            group = dist.ProcessGroup.unbox(boxed[0])
+            ranks = tuple(dist.get_process_group_ranks(group))
+        for kind in COLLECTIVE_KINDS:
             if kind.replace("-", "") in name.replace("_", ""):
                 sides = [tensors_in(side) for side in (*args, result)]
                 largest = max(sides, key=lambda side: sum(t.nbytes for t in side))
                 nbytes = sum(tensor.nbytes for tensor in largest)
-                self.calls.append(Collective(kind, largest[0].dtype, nbytes))
+                self.calls.append(Collective(kind, largest[0].dtype, nbytes, ranks))
 
     def count(self, kind: str) -> int:
         return sum(call.kind == kind for call in self.calls)

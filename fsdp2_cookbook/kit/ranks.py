@@ -1,7 +1,8 @@
 """Choosing the device, joining the process group, and talking between ranks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -64,7 +65,18 @@ def from_every_rank(value: Result) -> list[Result]:
 
 
 def wait_for_ranks() -> None:
-    from_every_rank(None)
+    """A barrier that holds the host back, which one on the GPU would not."""
+    dist.all_reduce(torch.zeros(1, device="cpu"))
+
+
+@contextmanager
+def without_timeout() -> Iterator[Any]:
+    """Yield a group of all ranks in which a wait of hours is not taken for a hang."""
+    LONG_WAIT.set()
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    yield group
+    LONG_WAIT.clear()
+    dist.destroy_process_group(group)
 
 
 def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
@@ -72,17 +84,14 @@ def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
 
     If it raises a UserError or OSError on any rank, every rank raises that.
     """
-    waiting_room = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    LONG_WAIT.set()
     result, problem = None, None
-    try:
-        result = work() if chosen else None
-    except (UserError, OSError) as error:
-        problem = str(error)
     problems: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, problem, group=waiting_room)
-    LONG_WAIT.clear()
-    dist.destroy_process_group(waiting_room)
+    with without_timeout() as waiting_room:
+        try:
+            result = work() if chosen else None
+        except (UserError, OSError) as error:
+            problem = str(error)
+        dist.all_gather_object(problems, problem, group=waiting_room)
     for problem in filter(None, problems):
         raise UserError(problem)
     return result

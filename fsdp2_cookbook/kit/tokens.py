@@ -51,7 +51,8 @@ def write_tokens(paths: Sequence[Path] | None, codec: Codec, file: BinaryIO) -> 
         check_data_file(path)  # all of them, before the long work on the first
     embedded = [in_pieces(embedded_text().splitlines(keepends=True))]
     empty = 0
-    for path in paths or [None]:
+    sources: Sequence[Path | None] = paths or [None]
+    for path in sources:
         before = file.tell()
         for ids in packed(read_documents(path) if path else embedded, codec):
             file.write(np.array(ids, np.uint32).tobytes())

@@ -68,9 +68,10 @@ too_early = torch.optim.AdamW(model.parameters())  # a mistake: see below
 
 for block in model.blocks:
     fully_shard(block, mesh=mesh)
-fully_shard(model, mesh=mesh)  # takes the rest: embedding, norm and head
+fully_shard(model, mesh=mesh)  # takes the rest
 
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)  # only after sharding
+# Only now, after sharding:
+optimizer = torch.optim.AdamW(model.parameters())
 
 # %%
 # See what a rank holds

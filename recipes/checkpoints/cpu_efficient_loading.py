@@ -35,7 +35,7 @@ from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.hub import model_folder
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.plots import GREY, figure
-from fsdp2_cookbook.kit.ranks import leads_node, on_some_ranks, show, start_ranks
+from fsdp2_cookbook.kit.ranks import on_some_ranks, show, start_ranks
 from fsdp2_cookbook.kit.tables import show_table
 
 parser = argparse.ArgumentParser(description="Compare four ways to load a checkpoint.")
@@ -46,6 +46,8 @@ launch(ranks=2, packages=["transformers>=5.27", "accelerate>=1.15"])
 
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig
+
+from fsdp2_cookbook.kit.hf_demo import random_llama
 
 transformers.logging.disable_progress_bar()
 device = start_ranks()
@@ -86,7 +88,7 @@ def every_rank_loads(folder: Path) -> Any:
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         # One that is there already is being tied, and must stay the same object.
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
 
@@ -176,7 +178,9 @@ WAYS = {
     "each reads its rows": each_reads_its_rows,
     "transformers shards": transformers_shards,
 }
-WARM_UP, RANDOM_LLAMA = Path("warm-up-llama"), Path("random-llama")
+if torch.backends.mps.is_available():  # transformers would pick it over the CPU ranks
+    del WAYS["transformers shards"]
+WARM_UP = Path("warm-up-llama")
 
 
 @torch.no_grad()
@@ -189,12 +193,13 @@ def measure(way: str, folder: Path) -> dict[str, float]:
     assert ranks == 1 or all(isinstance(w, DTensor) for w in model.parameters())
     copy = sum(weight.numel() * 4 for weight in model.parameters())
 
-    tokens = torch.arange(32, device=device)[None]
-    actual, error = {"logits": model(tokens).logits}, 0.0
+    tokens, error = torch.arange(32, device="cpu")[None], 0.0
+    logits = model(tokens.to(device)).logits.cpu()
     if dist.get_rank() == 0:
-        error = assert_same(
-            actual, {"logits": pretrained(folder).to(device)(tokens).logits}
-        )
+        # The whole model may fit only on the host, whose kernels round unlike a GPU's.
+        expected = pretrained(folder)(tokens).logits
+        tolerance = 1e-5 if device.type == "cpu" else 1e-3
+        error = assert_same({"logits": logits}, {"logits": expected}, tolerance)
     return {"copy": copy, "error": error} | {k: v / copy for k, v in peak.items()}
 
 
@@ -202,18 +207,10 @@ if args.measure:
     report_and_exit(measure(args.measure, Path(args.model)))
 
 
-def save_llama(folder: Path, width: int) -> None:
-    shape = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 4001}
-    config = AutoConfig.for_model(
-        "llama", num_hidden_layers=12, num_attention_heads=4, **shape
-    )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="50MB")
-
-
-on_some_ranks(leads_node(), lambda: save_llama(WARM_UP, width=16))
-on_some_ranks(leads_node() and not args.model, lambda: save_llama(RANDOM_LLAMA, 512))
-folder = model_folder(args.model) if args.model else RANDOM_LLAMA
+random_llama(WARM_UP.name)
+folder = (
+    model_folder(args.model) if args.model else random_llama("llama", 512, 12, 4001)
+)
 
 results = {
     way: in_fresh_ranks([f"--measure={way}", f"--model={folder}"]) for way in WAYS

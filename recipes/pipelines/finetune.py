@@ -4,9 +4,9 @@ Fine-tune a Hugging Face model
 
 Train a pretrained causal language model on your text, and load the result anywhere.
 
-``--model`` is any hub name or folder that ``AutoModelForCausalLM`` takes. No rank loads
-the whole model: each reads its own rows. The result is a folder like the source, for
-plain ``from_pretrained``.
+``--model`` is any hub name or folder that ``AutoModelForCausalLM`` takes. Each rank
+reads only its own rows, unless the checkpoint is a ``.bin`` or needs converting. The
+result is a folder like the source, for plain ``from_pretrained``.
 """
 
 import time
@@ -114,6 +114,9 @@ def shard(model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
+    for block in blocks_of(model):  # a rank's tokens may leave an expert unused
+        if hasattr(block, "set_reduce_scatter_unused_params"):  # not in torch 2.11
+            block.set_reduce_scatter_unused_params(True)
 
 
 mesh = init_device_mesh(device.type, (dist.get_world_size(),))
@@ -229,7 +232,8 @@ dist.destroy_process_group()
 # On GPUs and at scale
 # --------------------
 # The same command uses every GPU, in bf16. Each needs 16 bytes a parameter divided by
-# the rank count, plus activations and the logits of one micro-batch; lower
+# the rank count. On top come the gathered root and two blocks with their gradients, and
+# one micro-batch's activations and logits. Nothing is recomputed, so lower
 # ``--micro-batch`` first when memory runs out. The default learning rate suits small
 # models, so try about ``--lr 1e-5`` for billions of parameters.
 #

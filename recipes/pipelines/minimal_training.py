@@ -174,4 +174,5 @@ dist.destroy_process_group()
 # -------------------------------
 # The tests hold this file to one unsharded process, and a resumed run to an unbroken
 # one. GPUs compute in bf16. :doc:`pretrain` adds your own files, a schedule, evaluation
-# and an export. Nothing here deletes old checkpoints.
+# and an export. Nothing here deletes old checkpoints, and a save holds a host copy of
+# each rank's shards.

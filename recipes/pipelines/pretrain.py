@@ -202,4 +202,5 @@ dist.destroy_process_group()
 # The same command uses every GPU, in bf16. Raise ``--size``, ``--seq-len`` and
 # ``--global-batch`` together, give it far more ``--data``, and set ``--micro-batch`` to
 # the most that fits. Each GPU needs 16 bytes a parameter divided by the rank count,
-# plus activations. To start from trained weights, use :doc:`finetune`.
+# plus the gathered blocks and the activations, none of which are recomputed here. To
+# start from trained weights, use :doc:`finetune`.

@@ -18,11 +18,24 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from fsdp2_cookbook.kit.checks import assert_same, gradients_of, weights_of, worst_error
-from fsdp2_cookbook.kit.demo import TinyLM, demo_batch, demo_model, loss_of, my_rows
+from fsdp2_cookbook.kit.checks import (
+    assert_same,
+    gradients_of,
+    mean_of,
+    weights_of,
+    worst_error,
+)
+from fsdp2_cookbook.kit.demo import (
+    TinyLM,
+    demo_batch,
+    demo_model,
+    gradients_from,
+    loss_of,
+    my_rows,
+)
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.measures import Traffic
-from fsdp2_cookbook.kit.plots import figure
+from fsdp2_cookbook.kit.plots import draw_curves, figure
 from fsdp2_cookbook.kit.ranks import show, start_ranks
 from fsdp2_cookbook.kit.tables import show_table
 
@@ -117,18 +130,12 @@ else:
 # hide real mistakes. There is an exact oracle instead: run a plain bf16 copy on each
 # rank's rows, and average its gradients in fp32.
 
-shares = []
-for rows in batch.chunk(ranks):
-    copy = demo_model(device).to(bf16)
-    loss_of(copy, rows).backward()
-    shares.append(gradients_of(copy))
-oracle = {n: torch.stack([s[n] for s in shares]).float().mean(0) for n in shares[0]}
+oracle = mean_of(
+    gradients_from(demo_model(device).to(bf16), rows) for rows in batch.chunk(ranks)
+)
 
-model, reference = shard(demo_model(device), mixed), demo_model(device)
-loss_of(model, my_rows(batch)).backward()
-loss_of(reference, batch).backward()
-
-gradients, in_fp32 = gradients_of(model), gradients_of(reference)
+gradients = gradients_from(shard(demo_model(device), mixed), my_rows(batch))
+in_fp32 = gradients_from(demo_model(device), batch)
 show(f"error against the bf16 oracle: {assert_same(gradients, oracle):.1e}")
 show(f"error against fp32:            {worst_error(gradients, in_fp32):.1e}")
 
@@ -144,7 +151,7 @@ show(f"error against fp32:            {worst_error(gradients, in_fp32):.1e}")
 def train(model: TinyLM) -> tuple[list[float], float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0)
     before, losses = weights_of(model.blocks), []
-    for _ in range(60):
+    for _ in range(40):
         loss = loss_of(model, my_rows(batch))
         loss.backward()
         optimizer.step()
@@ -167,11 +174,8 @@ assert stuck["mixed, built in fp32"] < 0.01 and stuck["mixed, built in bf16"] > 
 
 alt = "Loss curves: mixed precision follows fp32; the model built in bf16 lags behind."
 with figure("mixed_precision.png", alt) as axes:
-    for (name, curve), style in zip(curves.items(), ("-", "--", "-."), strict=True):
-        axes.plot(range(1, len(curve) + 1), curve, style, label=name, linewidth=2)
-    axes.set(xlabel="step", ylabel="loss on rank 0 (nats)")
+    draw_curves(axes, curves, "loss on rank 0 (nats)")
     axes.set_title("Without fp32 master weights, small updates vanish")
-    axes.legend()
 
 # %%
 # Inputs are cast, buffers are not

@@ -21,4 +21,5 @@ assert [(call.kind, call.nbytes) for call in traffic.calls] == [
     ("all-reduce", 40),
     ("broadcast", 12),
 ], traffic.calls
+assert traffic.calls[0].ranks == (0, 1)
 dist.destroy_process_group()
