@@ -1,6 +1,6 @@
 """Peak host memory of finetune's loader, for each kind of checkpoint.
 
-Run it in an empty folder: ``python loading_memory.py``, or under torchrun.
+Run it in an empty folder: ``python loading_memory.py`` for 2 ranks, or under torchrun.
 """
 
 import sys

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from fsdp2_cookbook.kit.embedded import embedded_text
 from fsdp2_cookbook.runner.forked import run_forked
-from fsdp2_cookbook.runner.machine import is_strict
+from fsdp2_cookbook.runner.machine import is_strict, why_not_installed
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
@@ -20,16 +20,17 @@ def unless():
 
     def skip(reason):
         if reason:
-            (pytest.fail if is_strict() else pytest.skip)(reason)
+            (pytest.fail if is_strict(reason) else pytest.skip)(reason)
 
     return skip
 
 
 @pytest.fixture
-def run_copy(tmp_path):
+def run_copy(tmp_path, unless):
     """Run a recipe's standalone copy on forked ranks, after replacing text in it."""
 
     def run(name, ranks, *args, edit=None, **options):
+        unless(why_not_installed(find_recipe(name)))
         script = copy_recipe(find_recipe(name), tmp_path, force=True)
         if edit:
             assert edit[0] in script.read_text(), "the recipe has changed"

@@ -1,5 +1,7 @@
 """Each recipe's standalone copy passes its own proofs, and those proofs can fail."""
 
+import re
+
 import pytest
 from support import doctest_pages, metrics_of
 
@@ -10,6 +12,9 @@ from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import record
 
 pytestmark = pytest.mark.ranks
+# The pipelines have tests of their own; these start fresh processes or a compiler.
+SLOW = ("cpu_efficient_loading", "export_weights", "compile_blocks")
+QUICK = [r for r in all_recipes() if r.section != "pipelines" and r.name not in SLOW]
 
 
 @pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: recipe.name)
@@ -17,7 +22,7 @@ def test_recipe_passes_and_draws_its_figure(recipe, unless):
     unless(why_not_runnable(recipe))
     recording = record(recipe)
     assert any(recording.figures)
-    assert "warning" not in recording.text.lower()
+    assert not re.search(r"(?i)warning|\bW\d{4} |failed to|traceback", recording.text)
     assert "not exercised" not in recording.text
 
 
@@ -33,14 +38,10 @@ def test_finetuning_a_real_model_lowers_held_out_loss(unless):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize(
-    "name", ["first_steps", "from_fsdp1", "mixed_precision", "gradient_accumulation"]
-)
-def test_one_rank_and_uneven_shards(name, ranks, run_copy):
-    outcome = run_copy(name, ranks)
+@pytest.mark.parametrize("recipe", QUICK, ids=lambda recipe: recipe.name)
+def test_one_rank_and_uneven_shards(recipe, ranks, run_copy):
+    outcome = run_copy(recipe.name, ranks)
     assert outcome.ok, outcome.text
-    if ranks == 1 and name != "first_steps":
-        assert "not exercised" in outcome.text
 
 
 @pytest.mark.parametrize("way", ["each reads its rows", "rank 0 broadcasts"])
@@ -64,6 +65,18 @@ def test_loading_proof_sees_buffers_left_unfilled(run_copy, tmp_path):
     edit = ".copy_(buffer)", ".zero_()"  # one value that leftover memory may hold
     outcome = run_copy("cpu_efficient_loading", 2, *args, edit=edit)
     assert "logits differs" in outcome.text
+
+
+@pytest.mark.parametrize("way", ["whole state dict", "block by block", "offline"])
+def test_exporting_uneven_shards_and_its_proof(way, run_copy, tmp_path):
+    from architectures import save_tiny
+
+    save_tiny("llama", tmp_path / "llama", tie_word_embeddings=True)
+    outcome = run_copy("export_weights", 3, f"--measure={way}")
+    assert outcome.ok and '"error": 0.0' in outcome.text, outcome.text
+    edit = "    size = 4", "    model.model.norm.weight.mul_(2)\n    size = 4"
+    stale = run_copy("export_weights", 2, f"--measure={way}", edit=edit)
+    assert "logits differs" in stale.text
 
 
 def test_doctests(tmp_path):

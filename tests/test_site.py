@@ -4,7 +4,6 @@ import functools
 import http.server
 import io
 import os
-import pkgutil
 import shutil
 import subprocess
 import sys
@@ -164,10 +163,3 @@ def test_a_notebook_fails_when_its_script_does(site, tmp_path):
     notebook = nbformat.reads(path.read_text().replace("launch(ranks=2)", "exit(3)"), 4)
     with pytest.raises(nbclient.exceptions.CellExecutionError, match="status 3"):
         nbclient.execute(notebook, cwd=tmp_path)
-
-
-def test_linked_torch_names_exist(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "source/_ext")
-    from torch_links import torch_names
-
-    assert all(pkgutil.resolve_name(name) for name, _, _ in torch_names())

@@ -55,7 +55,8 @@ def guard_rank() -> None:
             time.sleep(0.25)
             if os.getppid() != launcher:  # torchrun was killed
                 os._exit(1)
-            frame = sys._current_frames()[main_thread]
+            if not (frame := sys._current_frames().get(main_thread)):
+                return  # the script has ended
             place = id(frame), frame.f_lasti
             del frame  # it would keep that function's tensors alive
             if place != last_place or LONG_WAIT.is_set():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ def launch(
         if "RANK" in os.environ:
             if not every_gpu:
                 hide_gpus_if_too_few()
+            hush_torchao()
             return guard_rank()
         for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
             if int(os.environ.get(name, "1")) > 1:
@@ -61,6 +63,16 @@ def hide_gpus_if_too_few() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if os.environ["LOCAL_RANK"] == "0":
             print(f"Using CPU ranks: this node has {gpus} GPU(s) for {ranks} ranks.")
+
+
+def hush_torchao() -> None:
+    """transformers imports it if it can, and it logs about kernels we never use."""
+    for logger in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(logger).addFilter(
+            lambda entry: (
+                not re.search("Failed to load|Enum subclass", entry.getMessage())
+            )
+        )
 
 
 def check_packages(requirements: Sequence[str]) -> None:

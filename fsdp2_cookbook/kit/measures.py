@@ -108,3 +108,15 @@ class TensorMemory(OperatorWatch):
     def now(self) -> int:
         # Sizes are read anew each time: FSDP2 frees a storage by resizing it to 0.
         return sum(storage.nbytes() for storage in self.storages)
+
+
+class Arithmetic(OperatorWatch):
+    """The floating-point operations of the matrix products in a ``with`` block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+
+    def saw(self, name: str, args: Any, result: Any) -> None:
+        if name in ("aten::mm", "aten::addmm", "aten::bmm"):
+            self.flops += 2 * result.numel() * args[-1].size(-2)

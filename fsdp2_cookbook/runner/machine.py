@@ -46,14 +46,19 @@ def why_not_downloadable(model: str) -> str | None:
     return None
 
 
-def is_strict() -> bool:
-    """Whether what this machine lacks is a failure, as in CI, and not a skip."""
-    return os.environ.get("STRICT") == "1"
+def is_strict(reason: str) -> bool:
+    """Whether a reason to skip is a failure, as in CI. An older torch never is."""
+    return os.environ.get("STRICT") == "1" and "needs torch>=" not in reason
 
 
-def why_not_runnable(recipe: Recipe) -> str | None:
+def why_not_installed(recipe: Recipe) -> str | None:
     try:
         check_packages(recipe.needs.requirements)
     except UserError as error:
         return str(error)
-    return next(filter(None, map(why_not_downloadable, recipe.needs.downloads)), None)
+    return None
+
+
+def why_not_runnable(recipe: Recipe) -> str | None:
+    downloads = map(why_not_downloadable, recipe.needs.downloads)
+    return why_not_installed(recipe) or next(filter(None, downloads), None)

@@ -29,7 +29,14 @@ SECTIONS = (
     "integrations",
 )
 # Within a section, these come first and in this order; the rest follow by name.
-READING_ORDER = ("first_steps", "mixed_precision", "minimal_training", "pretrain")
+READING_ORDER = (
+    *("first_steps", "what_to_shard"),
+    *("mixed_precision", "gradient_accumulation", "token_weighted_loss"),
+    *("save_and_resume", "async_checkpoints"),
+    *("hybrid_sharding", "tensor_parallel", "pipeline_parallel"),
+    *("minimal_training", "pretrain"),
+    *("accelerate_fsdp2", "transformers_trainer", "peft_lora"),
+)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ parser = argparse.ArgumentParser(description="Compare four ways to load a checkp
 parser.add_argument("--model", help="hub name or folder (default: a random bf16 Llama)")
 parser.add_argument("--measure", help=argparse.SUPPRESS)  # set in a fresh process
 args = parser.parse_args()
-launch(ranks=2, packages=["transformers>=5.27", "accelerate>=1.15"])
+launch(ranks=2, packages=["transformers>=5.27", "accelerate>=1.16"])
 
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig

@@ -36,7 +36,7 @@ def recording_for(recipe: Recipe) -> Recording | str:
     if on_gpus := gpu_recording(recipe):
         return on_gpus
     if reason := why_not_runnable(recipe):
-        if is_strict():
+        if is_strict(reason):
             raise ExtensionError(f"{recipe.name}: {reason}")
         return reason
     try:
