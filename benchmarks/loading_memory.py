@@ -3,7 +3,9 @@
 Run it in an empty folder: ``python loading_memory.py`` for 2 ranks, or under torchrun.
 """
 
+import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -66,9 +68,7 @@ def measure(kind: str) -> dict[str, str]:
 if sys.argv[1:]:
     report_and_exit(measure(sys.argv[1]))
 KINDS = ("safetensors", "converted", "bin")
-on_some_ranks(
-    leads_node(),
-    lambda: [save(k, Path(f"{k}-{w}"), w) for k in KINDS for w in (16, 512)],
-)
+for kind, width in itertools.product(KINDS, (16, 512)):
+    on_some_ranks(leads_node(), partial(save, kind, Path(f"{kind}-{width}"), width))
 show_table([in_fresh_ranks([kind]) for kind in KINDS])
 dist.destroy_process_group()

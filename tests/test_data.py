@@ -63,7 +63,7 @@ def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
         ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
         ("a.json", '[{"text": "a"}]', "line 1: needs an object"),
         ("a.txt", "fine\ncafé".encode("latin-1"), "line 2: not utf-8 text"),
-        ("a.txt", "text".encode("utf-16-le"), "line 1: not utf-8 text"),
+        ("a.txt", "text".encode("utf-16-le"), "line 1: has a NUL"),
         ("a.txt", "text".encode("utf-16")[:-1], "not utf-16 text"),
         ("a.txt", " \n", "holds no text"),
         ("a.csv", "text\na", "cannot read .csv"),

@@ -66,7 +66,10 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 where = f"{path}, line {number}"
                 if len(line.removesuffix("\n")) > LONGEST_LINE:
                     raise UserError(f"{where}: over {LONGEST_LINE:,} characters long")
-                if "\0" in line or not is_unicode(line):
+                if "\0" in line:
+                    cause = "has a NUL, as binary files and UTF-16 without its mark do"
+                    raise UserError(f"{where}: {cause}. Save it as UTF-8 text.")
+                if not is_unicode(line):
                     raise UserError(f"{where}: not {encoding} text. Save it as UTF-8.")
                 yield number, line.removeprefix("\ufeff")  # `cat` leaves them inside
         except UnicodeDecodeError as error:

@@ -71,7 +71,9 @@ def guard_rank() -> None:
         os._exit(1)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # keep the ranks' lines whole
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        sys.stdout.reconfigure(
+            line_buffering=True, write_through=False, errors="replace"
+        )
     sys.excepthook = on_error
     # gloo's threads abort the process if Python ends while they free a last tensor.
     atexit.register(time.sleep, 0.25)

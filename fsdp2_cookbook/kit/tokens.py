@@ -47,8 +47,8 @@ def packed(documents: Iterable[Iterable[str]], codec: Codec) -> Iterator[list[in
 
 def write_tokens(paths: Sequence[Path] | None, codec: Codec, file: BinaryIO) -> int:
     """Return how many documents were empty. Without paths, use the embedded text."""
-    for path in paths or ():
-        check_data_file(path)  # all of them, before the long work on the first
+    for given in paths or ():
+        check_data_file(given)  # all of them, before the long work on the first
     embedded = [in_pieces(embedded_text().splitlines(keepends=True))]
     empty = 0
     sources: Sequence[Path | None] = paths or [None]

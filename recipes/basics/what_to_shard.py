@@ -116,7 +116,7 @@ with figure("what_to_shard.png", alt) as axes:
         axes.scatter(*cost, s=70, marker=marker, label=choice)
     axes.set(xlabel="collectives in a step", ylabel="peak tensor memory (MB)")
     axes.set(ylim=(0, None), title="Blocks give most of the saving")
-    axes.legend()
+    axes.legend(frameon=True)
 
 # %%
 # Groups below a block save less than the blocks did, for several times the collectives,

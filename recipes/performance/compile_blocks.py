@@ -95,7 +95,7 @@ with figure("compile_blocks.png", alt) as axes:
 # ----------------------------
 # A backend is a function that is handed each graph, so a small one can count them.
 
-graphs = []
+graphs: list[torch.fx.GraphModule] = []
 
 
 def counting(graph: torch.fx.GraphModule, _: object) -> Any:

@@ -127,6 +127,8 @@ alt = "Gradient norms of the offloaded run lie on those of one plain process."
 with figure("cpu_offload.png", alt) as axes:
     curves = {"one process": expected, "offloaded, resumed after step 1": norms}
     draw_curves(axes, curves, "gradient norm before clipping")
+    axes.set_ylim(0, 1.2 * max(norms))
+    axes.legend(loc="lower right")
 
 dist.destroy_process_group()
 

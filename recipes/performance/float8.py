@@ -2,8 +2,7 @@
 Train in float8
 ===============
 
-Run the blocks' matrix products in float8 with torchao, and gather their weights in
-float8 too.
+Multiply and gather the blocks' weights in float8, with torchao.
 
 On an H100 or newer, that speeds up large products and halves the blocks' all-gather
 bytes against bf16. It costs about ten times bf16's error in the gradients. Other
@@ -46,6 +45,7 @@ mesh = init_device_mesh(device.type, (ranks,))
 batch = demo_batch(4 * ranks, device)
 native = device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
 show("float8 products are", "native" if native else "emulated")
+even = 64 % ranks == 0  # whether the ranks divide the rows of every converted weight
 
 # %% [key]
 # Convert, then shard
@@ -93,7 +93,7 @@ in_fp32 = gradients_from(build(), batch)
 models = {
     "bf16": shard(build()),
     "float8, gathered in bf16": shard(to_float8(build(), False)),
-    "float8, gathered in float8": shard(to_float8(build(), True)),
+    "float8, gathered in float8": shard(to_float8(build(), even)),
 }
 rows, sent = [], {}
 for name, model in models.items():
@@ -106,8 +106,8 @@ for name, model in models.items():
     model.zero_grad()
 show_table(rows)
 
-if ranks == 1:
-    show("traffic: not exercised, as one rank needs no collectives")
+if ranks == 1 or not even:
+    show("gathering in float8: not exercised, as it needs 2, 4, 8... ranks")
 else:  # a little over half, since the root, norms and biases stay in bf16
     assert 0 < sent["float8, gathered in float8"] < 0.6 * sent["bf16"]
 

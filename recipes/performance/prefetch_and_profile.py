@@ -98,10 +98,13 @@ for name, events in traces.items():
     error = assert_same(gradients_of(models[name]), expected)
     show(f"{name}: {' '.join(orders[name])}   gradient error {error:.0e}")
 
-assert orders["implicit"].index("G1") > orders["implicit"].index("F0")
-assert orders["explicit"].index("G2") < orders["explicit"].index("F0"), (
-    "nothing came early"
-)
+if ranks == 1:
+    show("prefetching: not exercised, as one rank gathers nothing")
+else:
+    assert orders["implicit"].index("G1") > orders["implicit"].index("F0")
+    assert orders["explicit"].index("G2") < orders["explicit"].index("F0"), (
+        "nothing came early"
+    )
 
 # %%
 # Read the timeline

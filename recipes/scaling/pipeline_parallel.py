@@ -99,7 +99,7 @@ batch = demo_batch(8 * MICRO_BATCHES * data.size(), device)
 forward_and_backward(batch)
 part.zero_grad()
 
-spans = []
+spans: list[tuple[str, int, float, float]] = []
 
 
 def timed(kind: str, work: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
@@ -121,7 +121,7 @@ show(f"gradient error: {error:.0e}")
 
 
 def clip(model: nn.Module, max_norm: float) -> Tensor:
-    by_mesh = defaultdict(list)
+    by_mesh: dict[DeviceMesh, list[Any]] = defaultdict(list)
     for weight in model.parameters():
         assert isinstance(weight, DTensor)
         by_mesh[weight.device_mesh].append(weight)

@@ -93,7 +93,7 @@ scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, growth_interval=5
 PLANTED = (8, 9, 17)
 
 scales, skipped = [], []
-for step in range(1, 23):
+for step in range(1, 25):
     before = model.head.weight.to_local().clone()
     scaler.scale(loss_of(model, my_rows(batch))).backward()
     if step in PLANTED and dist.get_rank() == ranks - 1:
@@ -109,11 +109,11 @@ assert from_every_rank(scales) == [scales] * ranks
 
 alt = "The loss scale doubles after five clean steps and halves at each overflow."
 with figure("fp16_loss_scaling.png", alt) as axes:
-    axes.step(range(1, 23), scales, where="post", linewidth=2, label="on every rank")
+    axes.step(range(1, 25), scales, where="post", linewidth=2, label="on every rank")
     marks = [scales[step - 1] for step in skipped]
     axes.plot(skipped, marks, "X", markersize=10, label="inf on one rank: step skipped")
     axes.set_yscale("log", base=2)
-    axes.set(xlabel="step", ylabel="loss scale", xticks=range(2, 23, 2))
+    axes.set(xlabel="step", ylabel="loss scale", xticks=range(2, 25, 2))
     axes.legend()
 
 dist.destroy_process_group()

@@ -83,7 +83,9 @@ low = MixedPrecisionPolicy(bf16, reduce_dtype=fp32, cast_forward_inputs=False)
 high = MixedPrecisionPolicy(fp32, reduce_dtype=fp32, output_dtype=bf16)
 
 
-def shard(model: Any, in_fp32: tuple[type, ...], policy: MixedPrecisionPolicy) -> Any:
+def shard(
+    model: Any, in_fp32: tuple[type[nn.Module], ...], policy: MixedPrecisionPolicy
+) -> Any:
     for module in model.modules():
         if isinstance(module, in_fp32):
             fully_shard(module, mesh=mesh, mp_policy=high)
