@@ -9,6 +9,7 @@ and FSDP2's collectives stay outside it, where they overlap as before. The first
 pays for the compiler.
 """
 
+import logging
 import os
 import shutil
 import time
@@ -43,6 +44,7 @@ batch = demo_batch(4 * ranks, device)
 
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path("compile-cache").resolve())
 warnings.filterwarnings("ignore", "TensorFloat32")  # the proof needs true fp32
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # on unused CUDA
 # Without a C++ compiler, CPU ranks can trace the graph but not generate code for it.
 BACKEND = "inductor" if device.type != "cpu" or shutil.which("g++") else "aot_eager"
 

@@ -4,9 +4,9 @@ Train in float8
 
 Multiply and gather the blocks' weights in float8, with torchao.
 
-On an H100 or newer, that speeds up large products and halves the blocks' all-gather
-bytes against bf16. It costs about ten times bf16's error in the gradients. Other
-hardware emulates the products, with the same rounding and no gain in speed.
+On Ada, Hopper or newer GPUs, that speeds up large products and halves the blocks'
+all-gather bytes against bf16. It costs about ten times bf16's error in the gradients.
+Other hardware emulates the products, with the same rounding and no gain in speed.
 """
 
 from collections import defaultdict
@@ -51,8 +51,10 @@ even = 64 % ranks == 0  # whether the ranks divide the rows of every converted w
 # Convert, then shard
 # -------------------
 # Swap the ``Linear`` layers before sharding. Leave the head out, as its precision
-# matters most. Both sides of a converted weight must be multiples of 16. The master
-# weights stay in fp32.
+# matters most. Both sides of a converted weight must be multiples of 16, and so must a
+# micro-batch's token count unless you set ``pad_inner_dim``. Gathering in float8 also
+# needs even shards: with uneven ones, ranks send buffers of different sizes and the job
+# aborts. The master weights stay in fp32.
 
 
 def to_float8(model: Any, gather_in_float8: bool) -> Any:

@@ -85,7 +85,7 @@ schedule = Schedule1F1B(stage, MICRO_BATCHES, loss_fn=mean_loss)
 
 def forward_and_backward(batch: Tensor) -> None:
     rows = batch.chunk(data.size())[data.get_local_rank()]
-    inputs = [rows[:, :-1]] if first else []
+    inputs = [rows[:, :-1].contiguous()] if first else []
     schedule.step(*inputs, target=rows[:, 1:] if last else None)
 
 

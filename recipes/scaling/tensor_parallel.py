@@ -19,9 +19,8 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -120,14 +119,17 @@ show(f"gradient error: {error:.0e}")
 # each mesh, and combine those.
 
 
-def clip(model: nn.Module, max_norm: float) -> Tensor:
-    by_mesh: dict[DeviceMesh, list[Any]] = defaultdict(list)
+def by_mesh(model: Any) -> list[list[Any]]:
+    groups = defaultdict(list)
     for weight in model.parameters():
-        assert isinstance(weight, DTensor)
-        by_mesh[weight.device_mesh].append(weight)
-    norms = [whole(get_total_norm([w.grad for w in ws])) for ws in by_mesh.values()]
+        groups[weight.device_mesh].append(weight)
+    return list(groups.values())
+
+
+def clip(model: nn.Module, max_norm: float) -> Tensor:
+    norms = [whole(get_total_norm([w.grad for w in ws])) for ws in by_mesh(model)]
     total = torch.stack(norms).norm()
-    for weights in by_mesh.values():
+    for weights in by_mesh(model):
         clip_grads_with_norm_(weights, max_norm, total)
     return total
 
@@ -144,9 +146,7 @@ show(
 # The checkpoint does not remember the layout. This one loads into a model that has
 # FSDP2 alone, optimizer and all.
 
-optimizer = torch.optim.AdamW(
-    model.parameters(), foreach=False
-)  # foreach needs one mesh
+optimizer = torch.optim.AdamW(model.parameters(), foreach=False)  # one tensor at a time
 optimizer.step()
 weights, moments = get_state_dict(model, optimizer)
 dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="two-dimensional")
@@ -201,4 +201,4 @@ dist.destroy_process_group()
 # Reach for TP when FSDP2 alone would force too large a global batch, or one gathered
 # block does not fit. Keep it to the GPUs of one node, and to a divisor of the head
 # count. Give the ranks of a TP group the same seed for dropout on the activations that
-# they share. A fused optimizer needs a parameter group for each mesh.
+# they share.

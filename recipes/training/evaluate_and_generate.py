@@ -171,7 +171,7 @@ dist.destroy_process_group()
 # --------------------
 # Each token gathers the whole model, so generating is slow. If the model fits on a GPU,
 # call :meth:`~torch.distributed.fsdp.FSDPModule.set_reshard_after_forward` with
-# ``False`` for the duration, and ``reshard()`` on every sharded module afterwards. For
-# more than a few samples, :doc:`export the weights
-# </recipes/checkpoints/export_weights>` to an inference engine. In transformers'
-# ``generate``, the loop above is ``synced_gpus=True``.
+# ``False`` for the duration, and ``reshard()`` on every sharded module afterwards;
+# :doc:`/api` shows how to restore the default. For more than a few samples,
+# :doc:`export the weights </recipes/checkpoints/export_weights>` to an inference
+# engine. In transformers' ``generate``, the loop above is ``synced_gpus=True``.
