@@ -35,7 +35,7 @@ from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.hub import model_folder
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.plots import GREY, figure
-from fsdp2_cookbook.kit.ranks import on_some_ranks, show, start_ranks
+from fsdp2_cookbook.kit.ranks import on_some_ranks, show, start_ranks, wait_for_ranks
 from fsdp2_cookbook.kit.tables import show_table
 
 parser = argparse.ArgumentParser(description="Compare four ways to load a checkpoint.")
@@ -73,7 +73,9 @@ def shard(model: Any) -> Any:
 
 
 def every_rank_loads(folder: Path) -> Any:
-    return shard(pretrained(folder))
+    model = pretrained(folder)
+    wait_for_ranks()  # a toy loads so fast that the copies might miss each other
+    return shard(model)
 
 
 # %%
