@@ -58,7 +58,7 @@ def check_recipe(recipe, ranks, _):
 def run_on_gpus(ranks, command, scratch):
     status, output = torchrun(ranks, list(map(str, command)), scratch)
     assert status == 0, output
-    assert "cuda" in output, ON_CPU
+    assert "on cuda" in output or "cuda rank(s)" in output, ON_CPU
 
 
 def check_doctests(ranks, scratch):

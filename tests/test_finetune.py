@@ -8,6 +8,7 @@ import torch
 from architectures import ARCHITECTURES, save_tiny
 from safetensors.torch import load_file, save_file
 from support import ON_RANKS, metrics_of
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fsdp2_cookbook.kit.hf_source import Source, build_on_meta, codec_of
@@ -134,6 +135,7 @@ def test_a_stored_tensor_without_a_place_is_named(finetune, tiny_llama, tmp_path
 
 REMOTE_CODE = """
 import pathlib
+from tokenizers.processors import TemplateProcessing
 from transformers import LlamaConfig, LlamaForCausalLM
 
 pathlib.Path("remote-code-ran").touch()
@@ -166,3 +168,15 @@ def test_a_special_tokens_name_in_the_text_stays_text(tiny_llama):
     codec = codec_of(source, build_on_meta(source), 16)
     ids = codec.encode("a<|endoftext|>b")
     assert codec.end not in ids and codec.decode(ids) == "a<|endoftext|>b"
+
+
+def test_documents_start_as_the_tokenizer_would_start_them(tiny_llama, tmp_path):
+    source = Source(shutil.copytree(tiny_llama, tmp_path / "model"), False, {})
+    assert codec_of(source, build_on_meta(source), 16).start == ()
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, bos_token="<s>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 257)]
+    )
+    tokenizer.save_pretrained(source.folder)
+    codec = codec_of(source, build_on_meta(source), 16)
+    assert codec.start == (257,) and 257 not in codec.encode("text")

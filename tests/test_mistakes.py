@@ -32,6 +32,13 @@ MISTAKES = {
         '"NO_SHARD": (flat, False)',
         "NO_SHARD: other traffic",
     ),
+    "no_sync taken to add up alike in bf16": (
+        "from_fsdp1",
+        2,
+        "bf16=True, steps=1, parts=1",
+        "bf16=True, steps=1, parts=2",
+        "differs",
+    ),
     "reduce_dtype left unset": (
         "mixed_precision",
         2,

@@ -1,12 +1,14 @@
 """Each recipe's standalone copy passes its own proofs, and those proofs can fail."""
 
 import re
+import textwrap
 
 import pytest
-from support import doctest_pages, metrics_of
+from support import ROOT, doctest_pages, metrics_of
 
 from fsdp2_cookbook.runner import doctests
 from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.runner.inline import inline_kit
 from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import record
@@ -77,6 +79,14 @@ def test_exporting_uneven_shards_and_its_proof(way, run_copy, tmp_path):
     edit = "    size = 4", "    model.model.norm.weight.mul_(2)\n    size = 4"
     stale = run_copy("export_weights", 2, f"--measure={way}", edit=edit)
     assert "logits differs" in stale.text
+
+
+def test_the_example_in_contributing_runs(tmp_path):
+    example = (ROOT / "CONTRIBUTING.md").read_text().split("```python\n")[1]
+    script = tmp_path / "my_recipe.py"
+    script.write_text(inline_kit(textwrap.dedent(example.partition("   ```\n")[0])))
+    outcome = run_forked([script], 2, tmp_path)
+    assert outcome.ok and (tmp_path / "my_recipe.png").exists(), outcome.text
 
 
 def test_doctests(tmp_path):

@@ -86,7 +86,8 @@ class WhatRanWhere(Generated):
             else "**Nothing in this cookbook has run on a GPU yet.** The CUDA and NCCL "
             "paths are written, and guarded as below, but no run has confirmed them."
         )
-        text += "\n\n| Recipe | The run on its page | On GPUs |\n|---|---|---|\n"
+        text += "\n\n| Recipe | Lowest torch | The run on its page | On GPUs |\n"
+        text += "|---|---|---|---|\n"
         for recipe in all_recipes():
             run = recording_for(recipe)
             page = (
@@ -96,9 +97,10 @@ class WhatRanWhere(Generated):
             result = describe(check) if check else "not run"
             if check and check.get("code", fingerprint(recipe)) != fingerprint(recipe):
                 result += " (the code has changed since)"
-            text += f"| [{recipe.name}](/{docname_of(recipe)}) | {page} | {result} |\n"
+            link = f"[{recipe.name}](/{docname_of(recipe)})"
+            text += f"| {link} | {recipe.needs.lowest_torch} | {page} | {result} |\n"
         for name, check in checks.items():
-            text += f"| {name} | | {describe(check)} |\n"
+            text += f"| {name} | | | {describe(check)} |\n"
         return text
 
 

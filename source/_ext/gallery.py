@@ -65,7 +65,17 @@ def download_of(recipe: Recipe) -> bytes:
     return buffer.getvalue()
 
 
+def remove_stale_pages(app: Sphinx) -> None:
+    """sphinx-gallery leaves the page of a deleted recipe, which fails the build."""
+    names = {"index", *(recipe.name for recipe in all_recipes())}
+    for page in (app.srcdir / "recipes").glob("*/*.rst"):
+        if page.stem not in names:
+            for path in page.parent.glob(f"{page.stem}.*"):
+                path.unlink()
+
+
 def write_assets(app: Sphinx) -> None:
+    remove_stale_pages(app)
     for recipe in all_recipes():
         folder, name = app.srcdir / "recipes" / recipe.section, recipe.name
         recording = recording_for(recipe)
