@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and plain lines in a log."""
 
+import shutil
 import sys
 import time
 
@@ -14,7 +15,9 @@ class Progress:
             total=steps,
             disable=not sys.stderr.isatty() or steps == 0,
             bar_format="{bar} {n}/{total}  {desc}  {remaining} left",
-            dynamic_ncols=True,
+            # tqdm hides the bar on a terminal that reports no size, as containers do.
+            ncols=shutil.get_terminal_size().columns - 1,
+            nrows=24,
         )
 
     def update(

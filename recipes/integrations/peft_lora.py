@@ -69,8 +69,8 @@ optimizer = torch.optim.AdamW(adapters.values(), lr=1e-2)
 # %%
 # Train
 # -----
-# Only the adapters' gradients are reduced, so the reduce-scatter all but vanishes,
-# while the all-gather does not.
+# Only the adapters' gradients are reduced, so the reduce-scatter is small, while the
+# all-gather is as large as ever.
 
 losses = []
 for _ in range(10):

@@ -5,7 +5,7 @@ Recompute activations
 Drop a block's activations after forward, and compute them again in backward.
 
 Sharding does nothing for activations, and with long sequences they are most of the
-memory. Checkpointing keeps only each block's input, for about a third more arithmetic.
+memory. Checkpointing keeps only each block's input, for up to a third more arithmetic.
 Selective checkpointing keeps the matrix products too, and repeats only what is cheap.
 """
 

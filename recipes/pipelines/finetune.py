@@ -207,8 +207,8 @@ for step in range(1, args.steps + 1):
 metrics.plot()
 
 # %%
-# The training loss is noisy because each batch is small, and runs above the held-out
-# loss while dropout is on. The held-out loss is exact: every token counts once.
+# The training loss is noisy because each batch is small and dropout is on. The held-out
+# loss is exact: every token counts once.
 #
 # Export and sample
 # -----------------

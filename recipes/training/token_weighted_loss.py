@@ -138,8 +138,8 @@ with figure("token_weighted_loss.png", alt) as axes:
 dist.destroy_process_group()
 
 # %%
-# The shortcuts are tens of percent wrong, and none raises an error. A sum also survives
-# a micro-batch that is all masked, where a mean is NaN.
+# Each shortcut is wrong by more than a tenth, and none raises an error. A sum also
+# survives a micro-batch that is all masked, where a mean is NaN.
 #
 # On GPUs and at scale
 # --------------------
