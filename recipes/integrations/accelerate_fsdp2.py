@@ -43,8 +43,9 @@ folder, batch = random_llama("llama"), demo_batch(4 * ranks, device)
 # -------------------------------------
 # The plugin's arguments are the keys of ``fsdp_config`` in an ``accelerate launch``
 # YAML, where most start with ``fsdp_``. Making the Accelerator joins the process group,
-# and ``from_pretrained`` must come after that. It also looks for two variables: this
-# one, which ``accelerate launch`` sets, and one that the plugin sets.
+# and ``from_pretrained`` must come after that to learn that rank 0 will broadcast. It
+# also looks for two variables: this one, which ``accelerate launch`` sets, and one that
+# the plugin sets.
 
 os.environ["ACCELERATE_USE_FSDP"] = "true"
 plugin = FullyShardedDataParallelPlugin(
