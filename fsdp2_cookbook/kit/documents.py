@@ -1,122 +1,134 @@
-"""Reads the user's files as documents of text, a piece at a time."""
+"""Reads each record as what it is: text, a prompt with its completion, or a chat."""
 
-import codecs
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .errors import UserError
+from .records import plain_name, read_records
+from .text_files import is_unicode, numbered_lines, refuse_if_too_long
 
-LONGEST_LINE = 16_000_000  # characters; also the limit for one JSON Lines record
 PIECE_LENGTH = 100_000  # tokenizers need far more memory than the text that they read
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".pdf")
-ACCEPTED = "--data takes text files, and JSON Lines with a text field"
+LONGEST_DIALOGUE = 2_000_000  # characters; it cannot be tokenised in pieces
+DIALOGUE_FIELDS = ("messages", "prompt", "completion")
 
 
-def check_data_file(path: Path) -> None:
-    if not path.exists():
-        raise UserError(f"{path}: no such file")
-    if not path.is_file():
-        raise UserError(f"{path} is not a file. {ACCEPTED}.")
-    if path.suffix.lower() in OTHER_FORMATS:
-        raise UserError(f"{path}: cannot read {path.suffix} files. {ACCEPTED}.")
+@dataclass(frozen=True)
+class Dialogue:
+    where: str
+    turns: list[dict[str, str]]  # each with a role and a content
+    is_chat: bool  # else a bare prompt and its completion
+    context: int = 0  # how many turns at the start are never learned
 
 
-def read_documents(path: Path) -> Iterator[Iterator[str]]:
-    """A text file is one document, and so is each record of a JSON Lines file."""
-    check_data_file(path)
-    if not holds_records(path):
+def read_documents(
+    path: Path, text_field: str | None = None, dialogues: bool = True
+) -> Iterator[Iterator[str] | Dialogue]:
+    """A text file is one document, and so is each record. Text comes in pieces."""
+    fields = [plain_name(text_field)] if text_field else ["text", *DIALOGUE_FIELDS]
+    records = read_records(path, fields)
+    if records is None:
         yield in_pieces(line for _, line in numbered_lines(path))
         return
-    for number, line in numbered_lines(path):
-        if line.strip():
-            text = text_of_record(line, f"{path}, line {number}")
-            yield in_pieces(text.replace("\r\n", "\n").splitlines(keepends=True))
+    for where, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f'{where}: needs an object such as {{"text": "..."}}')
+        wanted = dialogues and not text_field
+        if wanted and (dialogue := dialogue_of(record, where)):
+            yield dialogue
+            continue
+        name = text_field or "text"
+        if (text := field_of(record, name, where)) is None:
+            others = ', "prompt" with "completion", or "messages"' * wanted
+            found = [key for key in record if record[key] is not None][:10]
+            raise UserError(
+                f'{where}: needs a value for "{name}"{others}. It has '
+                f"{', '.join(map(repr, found)) or 'none'}; --text-field names another."
+            )
+        yield in_pieces([as_text(text, name, where)])
 
 
-def holds_records(path: Path) -> bool:
-    """By its suffix, or by its first line: records must never be learned as prose."""
-    if path.suffix.lower() in JSON_SUFFIXES:
-        return True
-    first = next((line for _, line in numbered_lines(path) if line.strip()), "")
-    try:
-        return bool(text_of_record(first, ""))
-    except UserError:
-        return False
+def field_of(record: dict[str, Any], name: str, where: str) -> Any:
+    if name in record:
+        return record[name]
+    names = [key for key in record if plain_name(key) == plain_name(name)]
+    if len(names) > 1:
+        raise UserError(f'{where}: both {names[0]!r} and {names[1]!r} could be "{name}"')
+    return record[names[0]] if names else None
 
 
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        mark = file.read(4)
-    if mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    return "utf-16" if mark[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8"
+def as_text(value: Any, name: str, where: str) -> str:
+    if not isinstance(value, str):
+        raise UserError(f'{where}: "{name}" must be a string, not {value!r:.40}')
+    refuse_if_too_long(len(value), where)
+    if not is_unicode(value):
+        raise UserError(f'{where}: "{name}" holds half of a surrogate pair')
+    return value.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Lines with ``\\n`` ends and no byte-order marks."""
-    encoding = encoding_of(path)
-    # A bad byte becomes a lone surrogate here, so that its line can be named below.
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        number = 0
+def dialogue_of(record: dict[str, Any], where: str) -> Dialogue | None:
+    messages, prompt, completion = (field_of(record, n, where) for n in DIALOGUE_FIELDS)
+    if messages or (messages == [] and not field_of(record, "text", where)):
+        dialogue = Dialogue(where, turns_of(messages, "messages", where), True)
+    elif prompt is None or completion is None:
+        return None
+    elif not (prompt or completion) and field_of(record, "text", where):
+        return None  # a table's empty cells
+    elif isinstance(prompt, list):
+        context = turns_of(prompt, "prompt", where)
+        turns = context + turns_of(completion, "completion", where)
+        dialogue = Dialogue(where, turns, True, len(context))
+    else:
+        asked = {"role": "user", "content": as_text(prompt, "prompt", where)}
+        reply = as_text(completion, "completion", where)
+        turns = [asked, {"role": "assistant", "content": reply}]
+        dialogue = Dialogue(where, turns, False)
+    if sum(len(turn["content"]) for turn in dialogue.turns) > LONGEST_DIALOGUE:
+        limit = f"{LONGEST_DIALOGUE:,} characters, the limit for a prompt or chat record"
+        raise UserError(f"{where}: over {limit}")
+    return dialogue
+
+
+def turns_of(messages: Any, name: str, where: str) -> list[dict[str, str]]:
+    wrong = UserError(f'{where}: "{name}" must list objects with "role" and "content"')
+    if isinstance(messages, str):  # as a CSV cell holds them
         try:
-            while line := file.readline(LONGEST_LINE + 1):
-                number += 1
-                where = f"{path}, line {number}"
-                if len(line.removesuffix("\n")) > LONGEST_LINE:
-                    raise UserError(f"{where}: over {LONGEST_LINE:,} characters long")
-                if "\0" in line:
-                    cause = "has a NUL, as binary files and UTF-16 without its mark do"
-                    raise UserError(f"{where}: {cause}. Save it as UTF-8 text.")
-                if not is_unicode(line):
-                    raise UserError(f"{where}: not {encoding} text. Save it as UTF-8.")
-                yield number, line.removeprefix("\ufeff")  # `cat` leaves them inside
-        except UnicodeDecodeError as error:
-            cause = f"not {encoding} text ({error.reason})"
-            raise UserError(f"{path}, after line {number}: {cause}") from error
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
-def text_of_record(line: str, where: str) -> str:
-    try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is too large or too deep")
-        raise UserError(
-            f"{where}: not valid JSON ({cause}). Each line must be one whole object."
-        ) from error
-    if not isinstance(record, dict):
-        raise UserError(f'{where}: needs an object such as {{"text": "..."}}')
-    names = [name for name in record if name.strip().lower() == "text"]
-    if "text" not in record and len(names) != 1:
-        found = ", ".join(map(repr, list(record)[:10])) or "none"
-        raise UserError(f'{where}: needs one "text" field (its fields: {found})')
-    text = record["text" if "text" in record else names[0]]
-    if not isinstance(text, str):
-        raise UserError(f'{where}: "text" must be a string, not {json.dumps(text):.40}')
-    if not is_unicode(text):
-        raise UserError(f'{where}: "text" holds half of a surrogate pair')
-    return text
+            messages = json.loads(messages, strict=False)
+        except (ValueError, RecursionError):
+            raise wrong from None
+    if not isinstance(messages, list):
+        raise wrong
+    turns = []
+    for message in messages:
+        if not isinstance(message, dict):
+            raise wrong
+        if message.get("tool_calls"):
+            raise UserError(f'{where}: write "tool_calls" into the content, as text')
+        role, content = (field_of(message, key, where) for key in ("role", "content"))
+        if role is None or content is None:
+            raise wrong
+        if isinstance(content, list):
+            texts = [p.get("text") if isinstance(p, dict) else p for p in content]
+            content = "".join(as_text(text, "content", where) for text in texts)
+        role = plain_name(as_text(role, "role", where))
+        turns.append({"role": role, "content": as_text(content, "content", where)})
+    return turns
 
 
 def in_pieces(lines: Iterable[str]) -> Iterator[str]:
     """The text without blank space at its ends, cut where words already part."""
-    text, started = "", False
+    text = ""
     for line in lines:
-        started = started or bool(line.strip())
-        text += line if started else ""
-        while len(text) > PIECE_LENGTH and text[PIECE_LENGTH:].strip():
-            cut = text.rfind(" ", 1, PIECE_LENGTH)
-            cut = cut if cut > 0 else PIECE_LENGTH
-            yield text[:cut]
-            text = text[cut:]
+        text += line if text else line.lstrip()
+        if len(text) > PIECE_LENGTH and line.strip():
+            first, end = 0, len(text.rstrip())
+            while end - first > PIECE_LENGTH:
+                cut = text.rfind(" ", first + 1, first + PIECE_LENGTH)
+                cut = cut if cut > 0 else first + PIECE_LENGTH
+                yield text[first:cut]
+                first = cut
+            text = text[first:]
     if text.strip():
         yield text.rstrip()

@@ -1,8 +1,7 @@
 """A Hugging Face model folder: its config, its tokenizer, and what its files hold."""
 
+import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ from safetensors import safe_open
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .errors import UserError
+from .errors import UserError, explaining
 from .export import SAFETENSORS_DTYPES
+from .hf_tokenizer import tokenizer_codec
 from .hub import model_folder
 from .ranks import once_per_node
 from .tokens import Codec
@@ -38,22 +38,6 @@ class Source:
             return auto_class.from_pretrained(
                 self.folder, trust_remote_code=self.remote_code, **options
             )
-
-
-@contextmanager
-def explaining(failure: str) -> Iterator[None]:
-    """Turn a library's complaint about the user's files into one message."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split()[:50])
-        if "trust_remote_code" in str(error):
-            reason = (
-                "it needs code of its own. Read that, then pass --trust-remote-code."
-            )
-        raise UserError(f"{failure}: {reason}") from error
 
 
 def open_source(name: str, remote_code: bool = False) -> Source:
@@ -142,24 +126,19 @@ def codec_of(source: Source, model: Any, seq_len: int) -> Codec:
     if longest and 0 < longest < seq_len:
         raise UserError(f"--seq-len {seq_len} is over this model's {longest} positions")
     tokenizer = source.read(transformers.AutoTokenizer)
-    rows, end = len(model.get_input_embeddings().weight), tokenizer.eos_token_id
-    # Without its files, transformers makes a tokenizer that knows no words.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise UserError(f"{source.folder} has no tokenizer files")
-    if end is None:
-        raise UserError(f"{source.folder}: the tokenizer has no end token (eos_token)")
+    rows = len(model.get_input_embeddings().weight)
+    return tokenizer_codec(tokenizer, source.folder, rows)
 
-    def checked(ids: list[int]) -> list[int]:
-        if max(ids, default=0) >= rows:
-            cause = f"token {max(ids)}, and the model has only {rows}"
-            raise UserError(f"{source.folder}: the tokenizer gives {cause}")
-        return ids
 
-    def encode(text: str) -> list[int]:
-        # "<|endoftext|>" in the user's text stays text.
-        options = {"add_special_tokens": False, "split_special_tokens": True}
-        return checked(tokenizer(text, verbose=False, **options).input_ids)
-
-    first = tokenizer("a").input_ids[:1]
-    start = first if first == [tokenizer.bos_token_id] else []
-    return Codec(encode, tokenizer.decode, (*checked(start),), *checked([end]))
+def source_identity(source: Source) -> str:
+    """Tells models apart wherever they lie, by the config and samples of the weights."""
+    config = json.loads((source.folder / "config.json").read_bytes())
+    config.pop("transformers_version", None)
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for path in sorted({tensor.file for tensor in source.stored.values()}):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for place in range(0, size, max(size // 256, 1 << 16)):
+                file.seek(place)
+                digest.update(file.read(1 << 16))
+    return f"{config.get('model_type')} with checksum {digest.hexdigest()[:12]}"

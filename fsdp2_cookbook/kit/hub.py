@@ -13,29 +13,27 @@ def model_folder(name: str, remote_code: bool = False) -> Path:
 def find_model(name: str, remote_code: bool) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = download_model(name, remote_code)
+        # Many repositories hold the weights in several formats. Fetch just one.
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            folder = download_files(name, "--model", [weights, *["*.py"] * remote_code])
+            if any(folder.glob(weights)):
+                break
     if not (folder / "config.json").is_file():
         raise UserError(f"--model {name}: there is no config.json in {folder}")
     return folder
 
 
-def download_model(name: str, remote_code: bool) -> Path:
+def download_files(name: str, flag: str, patterns: list[str]) -> Path:
+    """The config and the tokenizer, and what else matches ``patterns``."""
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-    wanted += ["*.py"] if remote_code else []
+    wanted = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", *patterns]
     try:
-        # Many repositories hold the weights in several formats. Fetch just one.
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            patterns = [*wanted, weights]
-            path = snapshot_download(
-                name, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-            if any(Path(path).glob(weights)):
-                break
+        return Path(
+            snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
+        )
     except Exception as error:  # the hub's client has no common base for its errors
         reason = " ".join(str(error).split()[:40])
         raise UserError(
-            f"--model {name} is not a folder, and the hub did not serve it: {reason}"
+            f"{flag} {name} is not a folder, and the hub did not serve it: {reason}"
         ) from error
-    return Path(path)
