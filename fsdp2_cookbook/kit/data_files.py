@@ -10,6 +10,7 @@ from pathlib import Path
 from .errors import UserError
 from .launch import check_packages
 from .records import RECORD_SUFFIXES, format_of
+from .run_lock import LOCK_NAME
 
 DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".text", ".md", ".rst")
 OTHER_FORMATS = (".zip", ".zst", ".bz2", ".xz", ".tar", ".pdf", ".xlsx", ".docx")
@@ -24,7 +25,9 @@ def find_data(given: Sequence[str], splits: Sequence[str]) -> list[Path]:
             raise UserError(f"{file} is not a regular file. Save the data to one.")
         if format_of(file) in OTHER_FORMATS:
             kinds = "text, JSON, CSV or Parquet, gzipped or not"
-            raise UserError(f"{file}: cannot read {format_of(file)} files. Use {kinds}.")
+            raise UserError(
+                f"{file}: cannot read {format_of(file)} files. Use {kinds}."
+            )
     return files
 
 
@@ -62,7 +65,7 @@ def files_below(folder: Path, splits: Sequence[str]) -> list[Path]:
         raise UserError(f"{index} is damaged ({error!r})") from error
     found, skipped = [], []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if ".run-lock" in names:  # a run's own files are not its data
+        if LOCK_NAME in names:  # a run's own files are not its data
             names, folders[:] = [], []
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         for path in (Path(parent, name) for name in names if name[0] != "."):

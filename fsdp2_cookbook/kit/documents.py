@@ -55,7 +55,9 @@ def field_of(record: dict[str, Any], name: str, where: str) -> Any:
         return record[name]
     names = [key for key in record if plain_name(key) == plain_name(name)]
     if len(names) > 1:
-        raise UserError(f'{where}: both {names[0]!r} and {names[1]!r} could be "{name}"')
+        raise UserError(
+            f'{where}: both {names[0]!r} and {names[1]!r} could be "{name}"'
+        )
     return record[names[0]] if names else None
 
 
@@ -86,7 +88,9 @@ def dialogue_of(record: dict[str, Any], where: str) -> Dialogue | None:
         turns = [asked, {"role": "assistant", "content": reply}]
         dialogue = Dialogue(where, turns, False)
     if sum(len(turn["content"]) for turn in dialogue.turns) > LONGEST_DIALOGUE:
-        limit = f"{LONGEST_DIALOGUE:,} characters, the limit for a prompt or chat record"
+        limit = (
+            f"{LONGEST_DIALOGUE:,} characters, the limit for a prompt or chat record"
+        )
         raise UserError(f"{where}: over {limit}")
     return dialogue
 

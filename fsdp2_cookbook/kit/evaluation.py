@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 from .batches import MicroBatch, Rows
-from .tokens import Codec
+from .tokens import CONTEXT, Codec
 
 
 @contextmanager
@@ -16,7 +17,9 @@ def evaluating(model: Any) -> Iterator[None]:
     model.eval()
     with torch.no_grad():  # inference_mode would poison FSDP2's gathered weights
         yield
-    model.reshard()  # the root stays gathered after a forward that has no backward
+    for module in model.modules():  # some stay gathered until a backward
+        if isinstance(module, FSDPModule):
+            module.reshard()
     model.train()
 
 
@@ -30,9 +33,12 @@ def held_out_loss(
     """The mean over every held-out token, each counted once."""
     everything = range(len(rows))
     total = torch.zeros((), dtype=torch.float64, device=device)
+    at_once = 16 * micro_batch * dist.get_world_size()  # --eval-data may be large
     with evaluating(model):
-        for batch in rows.micro_batches(everything, micro_batch, device):
-            total += summed_loss(model, batch)
+        for first in range(0, len(rows), at_once):
+            some = everything[first : first + at_once]
+            for batch in rows.micro_batches(some, micro_batch, device):
+                total += summed_loss(model, batch)
     dist.all_reduce(total)
     return total.item() / rows.count_targets(everything)
 
@@ -40,18 +46,22 @@ def held_out_loss(
 def sample_text(
     model: Any, codec: Codec, rows: Rows, count: int, device: torch.device
 ) -> str:
-    """Carry on the start of the held-out text for ``count`` tokens.
+    """Carry on the held-out text, or answer a held-out prompt, for ``count`` tokens.
 
     Each forward gathers weights, so no rank may stop early at an end token.
     """
-    ids = rows.tokens[: max(1, count // 4)].tolist()
-    prompt = codec.decode(ids)
+    window = rows.window(0)
+    given = max(1, count // 4) if rows.text_rows else int((window < CONTEXT).argmax())
+    ids = (window[: max(1, given)] % CONTEXT).tolist()
+    prompt, given = codec.decode(ids), len(ids)
     generator = torch.Generator(device).manual_seed(0)
-    with evaluating(model):
+    with evaluating(model), torch.compiler.set_stance("force_eager"):  # lengths vary
         for _ in range(count):
             output = model(torch.tensor([ids[-rows.length :]], device=device))
             logits = getattr(output, "logits", output)[0, -1].float()
             chances = (logits / 0.7).softmax(-1)
             ids.append(int(torch.multinomial(chances, 1, generator=generator)))
+    if not rows.text_rows and codec.end in ids[given:]:
+        ids = ids[: ids.index(codec.end, given)]
     text = f"[{prompt}]{codec.decode(ids).removeprefix(prompt)}"
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

@@ -1,21 +1,25 @@
-"""Writes sharded weights as safetensors, holding one tensor at a time.
+"""Writes sharded weights as safetensors, through rank 0 in small pieces.
 
 safetensors' own writer needs all of a file's tensors in memory at once.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .durable import replace_folder
 from .errors import UserError
 from .ranks import on_some_ranks, wait_for_ranks
 
 LARGEST_FILE = 5_000_000_000
+PIECE_VALUES = 1 << 22
 SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -32,6 +36,39 @@ SAFETENSORS_DTYPES = {
 
 def gathered(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def my_part(target: Tensor) -> tuple[Tensor, Any]:
+    """What this rank stores of a tensor, and the index of that in the whole."""
+    if not isinstance(target, DTensor):
+        return target, ...
+    mesh, local = target.device_mesh, target.to_local()
+    each = -(-len(target) // mesh.size(mesh.ndim - 1))  # as torch.chunk splits
+    first = each * mesh.get_local_rank(mesh.ndim - 1)
+    return local, slice(first, first + len(local))
+
+
+def pieces_on_first_rank(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """On rank 0, the bytes of the whole tensor in order. The others send theirs."""
+    rank, owners, each = dist.get_rank(), [0], tensor.numel()
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh.mesh
+        owners = mesh.view(-1, mesh.size(-1))[0].tolist()  # the first replica
+        each = -(-len(tensor) // len(owners)) * tensor.shape[1:].numel()
+    mine = my_part(tensor)[0].detach().flatten()
+    for place, owner in enumerate(owners):
+        size = min(each, tensor.numel() - place * each) if rank in (0, owner) else 0
+        for first in range(0, size, PIECE_VALUES):
+            count = min(PIECE_VALUES, size - first)
+            if rank == owner:
+                piece = mine[first : first + count].to(dtype).cpu().view(torch.uint8)
+            else:
+                piece = torch.empty(count, dtype=dtype, device="cpu").view(torch.uint8)
+                dist.recv(piece, owner)
+            if rank == 0:
+                yield piece
+            else:
+                dist.send(piece, 0)
 
 
 def start_file(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
@@ -54,7 +91,7 @@ def start_file(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def start_files(
-    folder: Path, layout: Mapping[str, Tensor], largest: int
+    folder: Path, layout: Mapping[str, Tensor], largest: int, stem: str
 ) -> dict[str, tuple[Path, int]]:
     """Start as many files as needed, with an index if there are several."""
     parts: list[dict[str, Tensor]] = [{}]
@@ -66,17 +103,18 @@ def start_files(
         parts[-1][name] = tensor
         size += tensor.nbytes
     places: dict[str, tuple[Path, int]] = {}
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for number, part in enumerate(parts, 1):
         suffix = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
-        path = folder / f"model{suffix}.safetensors"
+        path = folder / f"{stem}{suffix}.safetensors"
         places |= {name: (path, at) for name, at in start_file(path, part).items()}
     if len(parts) > 1:
         index = {
             "metadata": {"total_size": sum(t.nbytes for t in layout.values())},
             "weight_map": {name: path.name for name, (path, _) in places.items()},
         }
-        (folder / "model.safetensors.index.json").write_text(
+        (folder / f"{stem}.safetensors.index.json").write_text(
             json.dumps(index, indent=2)
         )
     return places
@@ -88,38 +126,65 @@ def export_tensors(
     tensors: Iterable[tuple[str, Tensor]],
     add_files: Callable[[Path], object],
     largest: int = LARGEST_FILE,
+    stem: str = "model",
 ) -> None:
-    """Every rank runs through ``tensors``, which gathers them, and rank 0 writes.
+    """Every rank runs through ``tensors``, sharded or whole, and rank 0 writes.
 
     ``layout`` holds a meta tensor for each, of the shape and dtype to be stored.
     """
     partial, writes = folder.with_suffix(".partial"), dist.get_rank() == 0
-    places = on_some_ranks(writes, lambda: start_files(partial, layout, largest)) or {}
+    places = on_some_ranks(writes, lambda: start_files(partial, layout, largest, stem))
+    failure: OSError | None = None
     for name, tensor in tensors:
-        if writes:
-            path, start = places.pop(name)
-            assert tensor.shape == layout[name].shape, name
-            stored = tensor.to(layout[name].dtype).contiguous().cpu()
+        assert tensor.shape == layout[name].shape, name
+        path, start = places.pop(name) if places else (folder, 0)
+        for piece in pieces_on_first_rank(tensor, layout[name].dtype):
             try:
                 with path.open("r+b") as file:
                     file.seek(start)
-                    file.write(stored.flatten().view(torch.uint8).numpy().data)
-            except OSError as error:
-                raise UserError(f"could not write {path}: {error}") from error
+                    start += file.write(piece.numpy().data)
+            except OSError as error:  # the others are still sending, so go on
+                failure = error
         wait_for_ranks()  # or GPU ranks would queue gathers until those time out
     assert not places, f"never written: {sorted(places)}"
-    on_some_ranks(writes, lambda: (add_files(partial), partial.rename(folder)))
+
+    def finish() -> None:
+        try:
+            if failure:
+                raise failure
+            add_files(partial)
+            replace_folder(partial, folder)
+        except Exception as error:  # tokenizers raises its own kind on a full disk
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(
+                f"could not export {folder}: {error}. Mend that, then run again with "
+                "the same --out: no step is lost."
+            ) from error
+
+    on_some_ranks(writes, finish)
 
 
-def export_model(model: nn.Module, folder: Path, config: Mapping[str, object]) -> None:
+def export_state(
+    state: Mapping[str, Tensor],
+    folder: Path,
+    add_files: Callable[[Path], object],
+    stem: str = "model",
+) -> None:
+    layout = {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        for name, tensor in state.items()
+    }
+    export_tensors(folder, layout, state.items(), add_files, stem=stem)
+
+
+def export_model(
+    model: nn.Module, folder: Path, config: Mapping[str, object], tokenizer: Any = None
+) -> None:
     """Export a model that has no tied weights, under its own names."""
-    state = model.state_dict()
-    export_tensors(
-        folder,
-        {
-            n: torch.empty(t.shape, dtype=t.dtype, device="meta")
-            for n, t in state.items()
-        },
-        ((name, gathered(tensor)) for name, tensor in state.items()),
-        lambda into: (into / "config.json").write_text(json.dumps(config, indent=2)),
-    )
+
+    def add_files(into: Path) -> None:
+        (into / "config.json").write_text(json.dumps(config, indent=2))
+        if tokenizer:
+            tokenizer.save_pretrained(into)
+
+    export_state(model.state_dict(), folder, add_files)

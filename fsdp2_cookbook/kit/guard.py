@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,15 @@ from .errors import UserError
 
 # Set while a long wait is expected, as for a download.
 LONG_WAIT = threading.Event()
+
+
+@contextmanager
+def long_wait() -> Iterator[None]:
+    LONG_WAIT.set()
+    try:
+        yield
+    finally:
+        LONG_WAIT.clear()
 
 
 def hang_timeout() -> float:

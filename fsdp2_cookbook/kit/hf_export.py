@@ -15,6 +15,7 @@ from .export import LARGEST_FILE, export_tensors, gathered
 from .hf_conversions import as_stored, needs_conversion
 from .hf_loading import stored_keys, tied_names, unused_keys
 from .hf_source import Source, build_on_meta
+from .lora import base_state, merged_weight
 from .ranks import show
 
 
@@ -50,7 +51,7 @@ def export_pretrained(
 ) -> None:
     """Keep the source's key names and, without ``dtype``, each tensor's own dtype."""
     twin = build_on_meta(source)
-    shapes, state = twin.state_dict(), model.state_dict()
+    shapes, state = twin.state_dict(), base_state(model)
     convert = needs_conversion(twin, source.stored, unused_keys(twin, source))
     floats = [t for t in source.stored.values() if t.dtype.is_floating_point]
     usual = dtype or max(floats, key=lambda t: torch.Size(t.shape).numel()).dtype
@@ -75,5 +76,9 @@ def export_pretrained(
             for path in source.folder.glob(pattern):
                 shutil.copyfile(path, into / path.name)
 
-    tensors = under_source_names(twin, source, convert, lambda n: gathered(state[n]))
+    def fetch(name: str) -> Tensor:
+        tensor = merged_weight(model, name, state[name].detach())
+        return gathered(tensor) if convert else tensor
+
+    tensors = under_source_names(twin, source, convert, fetch)
     export_tensors(folder, layout, tensors, add_files, largest)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .errors import UserError
+from .export import my_part
 from .hf_conversions import needs_conversion
 from .hf_source import Source, build_on_meta
+from .lora import base_state
 from .ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
 
 
@@ -45,7 +46,7 @@ def blocks_of(model: nn.Module) -> list[Any]:
 def tied_names(model: nn.Module) -> list[list[str]]:
     """For each distinct tensor of the state dict, all the names that it has."""
     names = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in base_state(model).items():
         names[id(tensor)].append(name)
     return list(names.values())
 
@@ -62,16 +63,6 @@ def stored_keys(names: Iterable[str], source: Source, prefix: str) -> list[str]:
 def unused_keys(model: Any, source: Source) -> set[str]:
     used = stored_keys(model.state_dict(), source, model.base_model_prefix)
     return source.stored.keys() - set(used)
-
-
-def my_part(target: Tensor) -> tuple[Tensor, Any]:
-    """What this rank stores of a tensor, and the index of that in the whole."""
-    if not isinstance(target, DTensor):
-        return target, ...
-    mesh, local = target.device_mesh, target.to_local()
-    each = -(-len(target) // mesh.size(mesh.ndim - 1))  # as torch.chunk splits
-    first = each * mesh.get_local_rank(mesh.ndim - 1)
-    return local, slice(first, first + len(local))
 
 
 def name_some(names: Collection[str]) -> str:
@@ -98,13 +89,16 @@ def refuse_broken_tie(first: str, second: str) -> None:
 
 
 @torch.no_grad()
-def load_pretrained(model: Any, source: Source, device: torch.device) -> None:
+def load_pretrained(
+    model: Any, source: Source, device: torch.device, offload: bool = False
+) -> None:
     """Allocate a sharded model from ``build_on_meta`` on ``device``, and fill it."""
-    buffers, ties = dict(model.named_buffers()), tied_names(model)
-    model.to_empty(device=device)
+    buffers, ties = dict(model.named_buffers(remove_duplicate=False)), tied_names(model)
+    model.to_empty(device="cpu" if offload else device)
     assert tied_names(model) == ties, "to_empty changed which weights are tied"
     for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))
 
     twin = build_on_meta(source)  # transformers does not know FSDP2's subclasses
     if any(tensor.file.suffix == ".bin" for tensor in source.stored.values()):
@@ -123,13 +117,14 @@ def warn_of_unused(model: Any, keys: Iterable[str]) -> None:
         show(f"warning: not in the model, so not exported: {name_some(unused)}")
 
 
+@torch.no_grad()
 def read_own_rows(model: Any, source: Source) -> None:
     def read(key: str, rows: Any) -> Tensor:
         # Opened for each tensor, so that its pages are unmapped as we go.
         with safe_open(source.stored[key].file, "pt") as file:
             return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
 
-    prefix, state = model.base_model_prefix, model.state_dict()
+    prefix, state = model.base_model_prefix, base_state(model)
     keys = {names[0]: stored_keys(names, source, prefix) for names in tied_names(model)}
     refuse_unfilled(source, [name for name in keys if not keys[name]])
     for name in keys:
@@ -149,7 +144,7 @@ def broadcast_on_each_node(
 ) -> None:
     """The slower way: a node's first rank holds one copy, in the file's own dtype."""
     show(f"Loading the slower way, through one host copy on each node: {why}.")
-    state, ties = model.state_dict(), tied_names(model)
+    state, ties = base_state(model), tied_names(model)
 
     def load() -> dict[str, Tensor]:
         dtypes = {t.dtype for t in source.stored.values() if t.dtype.is_floating_point}

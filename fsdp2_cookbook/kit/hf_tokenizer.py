@@ -121,7 +121,9 @@ class ChatEncoder:
             content = content.replace(REPLY_MARK, "").replace(NAME_MARK, "")
             return self.special.sub(lambda m: m[0][0] + NAME_MARK + m[0][1:], content)
 
-        turns = [turn | {"content": as_text(turn["content"])} for turn in dialogue.turns]
+        turns = [
+            turn | {"content": as_text(turn["content"])} for turn in dialogue.turns
+        ]
         text = self.render(turns, dialogue.where)
         spans, pairs, shift = self.reply_spans(turns, text, dialogue), [], 0
         options = {"add_special_tokens": False, "return_offsets_mapping": True}

@@ -3,16 +3,21 @@
 import logging
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import NoReturn
 
 from packaging.requirements import Requirement
 
 from .errors import UserError
 from .guard import guard_rank, hang_timeout
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def launch(
@@ -75,7 +80,7 @@ def hush_torchao() -> None:
         )
 
 
-def check_packages(requirements: Sequence[str]) -> None:
+def check_packages(requirements: Sequence[str], user: str = "this recipe") -> None:
     for wanted in map(Requirement, requirements):
         try:
             version = metadata.version(wanted.name)
@@ -85,7 +90,7 @@ def check_packages(requirements: Sequence[str]) -> None:
         release = version and version.split("a")[0].split(".dev")[0]
         if not release or not wanted.specifier.contains(release, prereleases=True):
             raise UserError(
-                f"this recipe needs {wanted} (found: {version or 'none'}). "
+                f"{user} needs {wanted} (found: {version or 'none'}). "
                 f"Run: pip install '{wanted}'"
             )
 
@@ -104,6 +109,17 @@ def local_environment(ranks: int) -> dict[str, str]:
     }
 
 
+def catch_stop_signals() -> list[int]:
+    """From now on they are only noted, in the list returned. Our launcher then waits."""
+    caught: list[int] = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: caught.append(number))
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        with suppress(OSError):
+            Path(error_file).with_name(f"{os.getpid()}.saves").touch()
+    return caught
+
+
 def become_torchrun(ranks: int, command: Sequence[str]) -> NoReturn:
     """Run ``command`` on this machine's ranks, and exit with their status."""
     from torch.distributed import run
@@ -113,7 +129,20 @@ def become_torchrun(ranks: int, command: Sequence[str]) -> NoReturn:
     os.environ.update(local_environment(ranks) | dict(os.environ))
     logging.disable()  # torchrun's own report would bury the ranks' message
     with tempfile.TemporaryDirectory() as logs:
+
+        def pass_on(number: int, _: object) -> None:
+            """torchrun itself would kill ranks that take over 30 seconds to save."""
+            saving = list(Path(logs).rglob("*.saves"))
+            if len(saving) < ranks:
+                raise SignalException("stopped", signal.Signals(number))
+            for path in saving:
+                with suppress(ProcessLookupError):
+                    os.kill(int(path.stem), number)
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, pass_on)
         options = ["--standalone", "--local-addr=127.0.0.1", f"--log-dir={logs}"]
+        options.append("--signals-to-handle=SIGINT,SIGHUP,SIGQUIT")
         try:
             run.run(run.parse_args([*options, f"--nproc-per-node={ranks}", *command]))
         except SignalException as stop:

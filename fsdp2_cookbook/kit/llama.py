@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .chunked_loss import loss_in_chunks
+
 
 @dataclass(frozen=True)
 class LlamaShape:
@@ -68,7 +70,8 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(shape.width, eps=1e-5)
         self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits or, given ``targets``, their summed loss."""
         # Computed each time: as a buffer, this would need refilling after to_empty.
         half = self.shape.width // self.shape.heads // 2
         speeds = 10_000 ** -(torch.arange(half, device=tokens.device) / half)
@@ -77,7 +80,9 @@ class Llama(nn.Module):
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, cos, sin)
-        return self.head(self.norm(x))
+        if targets is None:
+            return self.head(self.norm(x))
+        return loss_in_chunks(self.norm(x), self.head, targets)
 
     def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
         """One whole parameter's first value, on the generator's device."""

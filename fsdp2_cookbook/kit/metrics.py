@@ -4,16 +4,21 @@ import json
 import math
 import resource
 import sys
-from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .durable import write_whole
 from .errors import UserError
+from .mfu import flops_per_token, peak_flops
 from .plots import figure
 from .progress import Progress
-from .ranks import show
+from .ranks import on_first_rank, show
+from .run_folder import Run
 
 
 def peak_memory(device: torch.device) -> int:
@@ -28,21 +33,60 @@ def peak_memory(device: torch.device) -> int:
     return int(most)
 
 
+def read_metrics(path: Path) -> dict[int, dict[str, Any]]:
+    """By step. A line that a kill cut short is left out."""
+    lines = {}
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            lines[int(json.loads(text)["step"])] = json.loads(text)
+    return lines
+
+
 class Metrics:
-    def __init__(self, args: Namespace, device: torch.device, eval_loss: float) -> None:
-        self.args, self.device = args, device
+    def __init__(
+        self, run: Run, model: Any, done: int, evaluate: Callable[[], float]
+    ) -> None:
+        args = run.args
+        self.run, self.args, self.device = run, args, run.device
         self.path = args.out / "metrics.jsonl"
-        if not math.isfinite(eval_loss):
-            cause = f"held-out loss is {eval_loss} in {args.precision}"
-            raise UserError(f"before any training, {cause}. Are the weights sound?")
-        self.write({"step": 0, "eval_loss": eval_loss})
-        show(f"before training: held out {eval_loss:.3f}")
-        self.progress = Progress(args.steps) if dist.get_rank() == 0 else None
+        self.board: Any = None
+        self.mfu_per_token = None
+        if peak := peak_flops(run.device, args.precision):
+            work = flops_per_token(model, args.seq_len)
+            self.mfu_per_token = work / (peak * dist.get_world_size())
+        on_first_rank(lambda: self.rewind(done))
+        if not done:
+            if not math.isfinite(eval_loss := evaluate()):
+                cause = f"held-out loss is {eval_loss} in {args.precision}"
+                raise UserError(f"before any training, {cause}. Are the weights sound?")
+            self.write({"step": 0, "eval_loss": eval_loss})
+            show(f"before training: held out {eval_loss:.3f}")
+        self.progress = Progress(args.steps, done) if dist.get_rank() == 0 else None
+
+    def rewind(self, done: int) -> None:
+        """Forget the steps that will be taken again."""
+        first_new = done + 1 if done else 0
+        kept = [one for at, one in read_metrics(self.path).items() if at < first_new]
+        write_whole(self.path, "".join(f"{json.dumps(line)}\n" for line in kept))
+        if self.args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            folder = str(self.args.out / "tensorboard")
+            self.board = SummaryWriter(folder, purge_step=first_new)
 
     def write(self, line: dict[str, Any]) -> None:
-        if dist.get_rank() == 0:
+        if dist.get_rank() != 0:
+            return
+        try:
             with self.path.open("a") as file:
                 print(json.dumps(line), file=file)
+            if self.board:
+                for key in line.keys() - {"step"}:
+                    if line[key] is not None:
+                        self.board.add_scalar(key, line[key], line["step"])
+                self.board.flush()
+        except OSError as error:
+            self.run.problem = f"could not write {self.path}: {error.strerror}"
 
     def record(
         self,
@@ -60,7 +104,7 @@ class Metrics:
         if not math.isfinite(checked):
             raise UserError(
                 f"training diverged at step {step}: the loss or its gradient is not "
-                "finite. Try a lower --lr."
+                "finite. No checkpoint holds this step. Run again with a lower --lr."
             )
         line = {
             "step": step,
@@ -70,14 +114,19 @@ class Metrics:
             "tokens_per_s": tokens_per_s,
             "peak_memory_bytes": peak_memory(self.device),
         }
+        if mfu := self.mfu_per_token and self.mfu_per_token * tokens_per_s:
+            line["mfu"] = mfu
         self.write(line if eval_loss is None else line | {"eval_loss": eval_loss})
         if self.progress:
-            self.progress.update(step, loss, tokens_per_s, eval_loss)
+            self.progress.update(step, loss, tokens_per_s, eval_loss, mfu)
 
     def plot(self) -> None:
-        if dist.get_rank() != 0:
-            return
-        lines = [json.loads(line) for line in self.path.read_text().splitlines()]
+        on_first_rank(self.draw)
+
+    def draw(self) -> None:
+        if self.board:
+            self.board.close()
+        lines = read_metrics(self.path).values()
         alt = "Training loss at each step, with held-out loss at each evaluation."
         with figure(self.args.out / "loss.png", alt) as axes:
             for key, style, label in [

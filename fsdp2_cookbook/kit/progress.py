@@ -8,12 +8,13 @@ from tqdm import tqdm
 
 
 class Progress:
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
+    def __init__(self, steps: int, done: int = 0) -> None:
+        self.steps, self.done = steps, done
         self.started = self.last_line = time.monotonic()
         self.bar = tqdm(
             total=steps,
-            disable=not sys.stderr.isatty() or steps == 0,
+            initial=done,
+            disable=not sys.stderr.isatty() or steps == done,
             bar_format="{bar} {n}/{total}  {desc}  {remaining} left",
             # tqdm hides the bar on a terminal that reports no size, as containers do.
             ncols=shutil.get_terminal_size().columns - 1,
@@ -21,16 +22,22 @@ class Progress:
         )
 
     def update(
-        self, step: int, loss: float, speed: float, held_out: float | None
+        self,
+        step: int,
+        loss: float,
+        speed: float,
+        held_out: float | None,
+        mfu: float | None = None,
     ) -> None:
         status = f"loss {loss:.3f}  {speed:,.0f} tokens/s"
+        status += f"  MFU {mfu:.1%}" if mfu else ""
         self.bar.set_description_str(status, refresh=False)
         self.bar.update()
         now = time.monotonic()
         if held_out is not None or (
-            self.bar.disable and (step == 1 or now - self.last_line > 30)
+            self.bar.disable and (step == self.done + 1 or now - self.last_line > 30)
         ):
-            left = (now - self.started) / step * (self.steps - step)
+            left = (now - self.started) / (step - self.done) * (self.steps - step)
             line = f"step {step:{len(str(self.steps))}}/{self.steps}  {status}"
             line += f"  {tqdm.format_interval(left)} left"
             tqdm.write(line if held_out is None else f"{line}  held out {held_out:.3f}")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import UserError
-from .guard import LONG_WAIT, hang_timeout
+from .guard import hang_timeout, long_wait
 
 Result = TypeVar("Result")
 
@@ -72,10 +72,9 @@ def wait_for_ranks() -> None:
 @contextmanager
 def without_timeout() -> Iterator[Any]:
     """Yield a group of all ranks in which a wait of hours is not taken for a hang."""
-    LONG_WAIT.set()
-    group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    yield group
-    LONG_WAIT.clear()
+    with long_wait():
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        yield group
     dist.destroy_process_group(group)
 
 
@@ -95,6 +94,13 @@ def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
     for problem in filter(None, problems):
         raise UserError(problem)
     return result
+
+
+def on_first_rank(work: Callable[[], Result]) -> Result:
+    """Run ``work`` on rank 0; its small result goes to every rank."""
+    box: list[Any] = [on_some_ranks(dist.get_rank() == 0, work)]
+    dist.broadcast_object_list(box, 0)
+    return box[0]
 
 
 def leads_node() -> bool:

@@ -168,7 +168,9 @@ def csv_records(path: Path, fields: Collection[str]) -> Records:
     where = f"{path}, line {number}"
     try:
         names = next(rows)
-        if twice := [n for n in names if plain_name(n) in fields and names.count(n) > 1]:
+        if twice := [
+            n for n in names if plain_name(n) in fields and names.count(n) > 1
+        ]:
             raise UserError(f"{where}: two columns are called {twice[0]!r}")
         where = f"{path}, line {number + rows.line_num}"
         for row in rows:
@@ -181,7 +183,9 @@ def csv_records(path: Path, fields: Collection[str]) -> Records:
     except csv.Error as error:
         if "field limit" in str(error):
             refuse_if_too_long(LONGEST_RECORD + 1, where)
-        raise UserError(f"{where}: not valid CSV ({error}). Check its quotes.") from error
+        raise UserError(
+            f"{where}: not valid CSV ({error}). Check its quotes."
+        ) from error
 
 
 def table_records(path: Path, fields: Collection[str]) -> Records:
@@ -204,7 +208,9 @@ def table_records(path: Path, fields: Collection[str]) -> Records:
                     file, buffer_size=1 << 20, pre_buffer=False
                 )
                 names = [n for n in table.schema_arrow.names if plain_name(n) in fields]
-                batches = table.iter_batches(64, columns=names or None, use_threads=False)
+                batches = table.iter_batches(
+                    64, columns=names or None, use_threads=False
+                )
             for batch in batches:
                 names = [n for n in batch.schema.names if plain_name(n) in fields]
                 for record in batch.select(names or batch.schema.names).to_pylist():
@@ -212,4 +218,6 @@ def table_records(path: Path, fields: Collection[str]) -> Records:
                     yield f"{path}, row {number}", record
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = " ".join(str(error).split()[:30])
-            raise UserError(f"{path}, row {number + 1}: unreadable ({cause})") from error
+            raise UserError(
+                f"{path}, row {number + 1}: unreadable ({cause})"
+            ) from error

@@ -44,17 +44,30 @@ def parameter_count(text: str) -> int:
     return round(count)
 
 
-def settings_parser(description: str, **defaults: object) -> argparse.ArgumentParser:
+def settings_parser(
+    description: str, lr_default: str, **defaults: object
+) -> argparse.ArgumentParser:
     parser = SettingsParser(description=description, allow_abbrev=False)
     add = parser.add_argument
     add(
         "--data",
         nargs="+",
-        type=Path,
         metavar="PATH",
-        help="text files, or JSON Lines with a text field (default: embedded text)",
+        help="files, folders, globs or datasets to train on (default: embedded text)",
     )
-    add("--out", type=Path, metavar="DIR", help="a new folder (default: under runs/)")
+    add(
+        "--eval-data",
+        nargs="+",
+        metavar="PATH",
+        help="the same, to evaluate on (default: the end of --data is held out)",
+    )
+    add("--text-field", metavar="NAME", help="a record's field to read (default: text)")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="a new folder, or a run to resume (default: a new one under runs/)",
+    )
     for flag, lowest, meaning in [
         ("--steps", 0, "optimizer steps; 0 only evaluates and exports"),
         ("--global-batch", 1, "sequences in a step, over all ranks"),
@@ -63,17 +76,42 @@ def settings_parser(description: str, **defaults: object) -> argparse.ArgumentPa
         ("--seed", 0, "decides the data order and all else that is random"),
         ("--eval-every", 0, "steps between evaluations; 0 for first and last only"),
         ("--save-every", 0, "steps between checkpoints; 0 for the last only"),
+        ("--keep", 1, "checkpoints to keep"),
+        ("--replicas", 1, "copies of the model, each sharded over its share of ranks"),
     ]:
         text = f"{meaning} (default: %(default)s)"
         add(flag, type=whole_number(lowest), metavar="N", help=text)
-    lr = defaults.get("lr", "from the model's width")
-    add("--lr", type=positive_number, help=f"peak learning rate (default: {lr})")
+    add(
+        "--lr", type=positive_number, help=f"peak learning rate (default: {lr_default})"
+    )
     add(
         "--precision",
         choices=["auto", "fp32", "bf16", "fp16"],
         help="what to compute in (default: auto, bf16 on GPUs that have it, else fp32)",
     )
-    add("--deterministic", action="store_true", help="bit-identical reruns on GPUs")
-    add("--cpu", action="store_true", help="use CPU ranks even if there are GPUs")
-    parser.set_defaults(seed=0, save_every=1000, precision="auto", **defaults)
+    add(
+        "--accumulate",
+        choices=["sharded", "deferred"],
+        help="between micro-batches, hold shards (the default), or hold whole weights "
+        "and gradients and send them once a step",
+    )
+    add(
+        "--activation-checkpointing",
+        nargs="?",
+        choices=["none", "full"],
+        const="full",
+        help="recompute each block in backward (default: none; alone it means full)",
+    )
+    for flag, meaning in [
+        ("--compile", "compile each block"),
+        ("--cpu-offload", "keep shards, gradients and optimizer in host memory"),
+        ("--tensorboard", "also log to OUT/tensorboard"),
+        ("--deterministic", "bit-identical reruns and resumes on GPUs"),
+        ("--cpu", "use CPU ranks even if there are GPUs"),
+    ]:
+        add(flag, action="store_true", help=meaning)
+    parser.set_defaults(seed=0, save_every=1000, keep=2, replicas=1, precision="auto")
+    parser.set_defaults(
+        accumulate="sharded", activation_checkpointing="none", **defaults
+    )
     return parser

@@ -49,7 +49,9 @@ def numbered_parts(path: Path, longest: int) -> Iterator[tuple[int, str]]:
             while part := file.readline(longest):
                 if "\0" in part:
                     cause = "has a NUL, as binary files and UTF-16 without its mark do"
-                    raise UserError(f"{path}, line {number}: {cause}. Save it as UTF-8.")
+                    raise UserError(
+                        f"{path}, line {number}: {cause}. Save it as UTF-8."
+                    )
                 if not is_unicode(part):
                     cause = f"not {encoding} text. Save it as UTF-8."
                     raise UserError(f"{path}, line {number}: {cause}")

@@ -45,6 +45,7 @@ dataset = [{"input_ids": row, "labels": row} for row in batch.cpu()]
 
 
 def pretrained(folder: Path | str, **options: Any) -> Any:
+    options["use_kernels"] = False  # on a GPU it would download them
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 

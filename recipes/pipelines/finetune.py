@@ -2,47 +2,46 @@
 Fine-tune a Hugging Face model
 ==============================
 
-Train a pretrained causal language model on your text, and load the result anywhere.
+Train a pretrained causal language model on your text or chats, in full or with LoRA.
 
 ``--model`` is any hub name or folder that ``AutoModelForCausalLM`` takes. Each rank
 reads only its own rows, unless the checkpoint is a ``.bin`` or needs converting. The
-result is a folder like the source, for plain ``from_pretrained``.
+result is a folder like the source, for plain ``from_pretrained``. Stop it at any
+moment, and the same ``--out`` resumes, on any number of ranks.
 """
 
 import time
+from argparse import Namespace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.batches import (
-    MicroBatch,
-    rows_of_step,
-    split_rows,
-    warn_of_padding,
-)
-from fsdp2_cookbook.kit.checkpoints import save_checkpoint
+from fsdp2_cookbook.kit.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.checkpoints import Checkpoints
 from fsdp2_cookbook.kit.evaluation import held_out_loss, sample_text
 from fsdp2_cookbook.kit.export import gathered
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.metrics import Metrics
-from fsdp2_cookbook.kit.pipeline_setup import DTYPES, start_pipeline
+from fsdp2_cookbook.kit.pipeline_setup import DTYPES, seed_step, start_pipeline
 from fsdp2_cookbook.kit.ranks import show
-from fsdp2_cookbook.kit.run_folder import claim_folder, describe_run
+from fsdp2_cookbook.kit.run_folder import Run
 from fsdp2_cookbook.kit.schedule import is_due, learning_rate
-from fsdp2_cookbook.kit.settings import settings_parser
-from fsdp2_cookbook.kit.tokens import load_tokens
+from fsdp2_cookbook.kit.settings import settings_parser, whole_number
+from fsdp2_cookbook.kit.token_cache import load_data
 
 parser = settings_parser(
     "Fine-tune a Hugging Face causal language model with FSDP2.",
+    lr_default="5e-5, or 2e-4 with LoRA",
+    dialogues=True,
     steps=100,
     global_batch=8,
     micro_batch=4,
     seq_len=128,
-    lr=5e-5,
     eval_every=25,
 )
 parser.add_argument(
@@ -51,12 +50,13 @@ parser.add_argument(
     help="hub name or folder (default: %(default)s)",
 )
 parser.add_argument(
+    "--lora-rank", type=whole_number(0), default=0, metavar="R", help="train adapters"
+)
+parser.add_argument(
     "--export-dtype", choices=DTYPES, help="of the export (default: the source's)"
 )
 parser.add_argument(
-    "--trust-remote-code",
-    action="store_true",
-    help="run code that comes with the model",
+    "--trust-remote-code", action="store_true", help="run the model's own code"
 )
 args = parser.parse_args()
 launch(
@@ -75,28 +75,30 @@ launch(
 
 from fsdp2_cookbook.kit.hf_export import export_pretrained
 from fsdp2_cookbook.kit.hf_loading import blocks_of, load_pretrained
+from fsdp2_cookbook.kit.hf_loss import add_summed_loss
 from fsdp2_cookbook.kit.hf_source import (
     auxiliary_weight,
     build_on_meta,
     codec_of,
     open_source,
+    source_identity,
 )
+from fsdp2_cookbook.kit.lora import add_lora, export_adapter, initialise_lora
 
 # %%
 # Read the data before the weights
 # --------------------------------
-# One rank on each node downloads the model and tokenises the text, while the others
-# wait with no timeout. A broken file stops the run here, before any weight is loaded.
-# :doc:`/pipelines` has the formats and the flags.
+# One rank on each node downloads the model, and rank 0 tokenises the data, while the
+# others wait with no timeout. A broken file stops the run here, before any weight is
+# loaded. :doc:`/pipelines` has the formats and the flags.
 
 device = start_pipeline(args)
-args.out = claim_folder(args.out, "finetune")
+run = Run("finetune", args, device)
 source = open_source(args.model, args.trust_remote_code)
 model = build_on_meta(source)
 codec = codec_of(source, model, args.seq_len)
-
-train, held_out = split_rows(load_tokens(args.data, codec, args.out), args.seq_len)
-show(f"{len(train.tokens):,} tokens to train on, {len(held_out.tokens):,} held out")
+run.fix({"--model": source_identity(source), "--lora-rank": args.lora_rank})
+train, held_out = load_data(run, codec)
 warn_of_padding(args.global_batch)
 
 # %%
@@ -109,46 +111,60 @@ warn_of_padding(args.global_batch)
 # not fill is an error.
 
 
-def shard(model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def shard(model: Any, mesh: DeviceMesh, args: Namespace) -> None:
+    dtype, blocks = DTYPES[args.precision], blocks_of(model)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for block in blocks_of(model):
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
-    for block in blocks_of(model):  # a rank's tokens may leave an expert unused
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+    if args.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(mesh.device_type != "cpu")
+    for block in blocks:
+        if args.activation_checkpointing == "full":
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if args.compile:
+            block.forward = torch.compile(block.forward)
+        # Backward starts with the last block, so freeing it would gain nothing.
+        reshard = args.accumulate == "sharded" and block is not blocks[-1]
+        fully_shard(block, reshard_after_forward=reshard, **options)
         if hasattr(block, "set_reduce_scatter_unused_params"):  # not in torch 2.11
-            block.set_reduce_scatter_unused_params(True)
+            block.set_reduce_scatter_unused_params(True)  # an expert may get no token
+    fully_shard(model, reshard_after_forward=False, **options)
 
 
-mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-shard(model, mesh, DTYPES[args.precision])
-load_pretrained(model, source, device)
+if args.lora_rank:
+    add_lora(model, blocks_of(model), args.lora_rank, source, args.precision == "bf16")
+sizes = args.replicas, dist.get_world_size() // args.replicas
+mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
+shard(model, mesh if args.replicas > 1 else mesh["shard"], args)
+load_pretrained(model, source, device, args.cpu_offload)
+initialise_lora(model, args.seed)
 
-optimizer = torch.optim.AdamW(
-    model.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
-)
+args.lr = args.lr or (2e-4 if args.lora_rank else 5e-5)
+trained = [weight for weight in model.parameters() if weight.requires_grad]
+optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
-describe_run(args, device)
-show(f"{model.num_parameters():,} parameters, {len(blocks_of(model))} blocks")
+show(f"{model.num_parameters():,} parameters, {model.num_parameters(True):,} trained")
 show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 
 # %%
 # The loss
 # --------
-# It starts from the logits that the model returns, since Cohere, Granite and Gemma 2
-# rescale them after the head. It is a *sum*, so a micro-batch of masked rows gives 0,
-# where transformers' own mean gives NaN.
+# It is a *sum*, so a micro-batch of masked rows gives 0, where transformers' own mean
+# gives NaN. It is taken :doc:`in chunks </recipes/performance/chunked_loss>` if that
+# equals the model's own loss on a first batch. Cohere, Granite and Gemma 2 rescale
+# logits after the head, so for them it starts from the logits that the model returns.
 #
 # A mixture of experts adds its auxiliary loss if its config sets
 # ``output_router_logits``. That loss is a statistic of each micro-batch, padding
 # included. Apart from dropout's masks, it is the one thing here that changes with the
 # rank count or the micro-batch size.
 
+add_summed_loss(model, device)
+
 
 def summed_loss(model: Any, batch: MicroBatch) -> torch.Tensor:
-    output = model(input_ids=batch.inputs)
-    logits = output.logits.flatten(0, 1).float()
-    loss = F.cross_entropy(logits, batch.targets.flatten(), reduction="sum")
+    output = model(input_ids=batch.inputs, targets=batch.targets)
+    loss = output.loss
     if model.training and getattr(output, "aux_loss", None) is not None:
         loss = loss + auxiliary_weight(model) * output.aux_loss * batch.tokens
     return loss
@@ -165,6 +181,11 @@ def summed_loss(model: Any, batch: MicroBatch) -> torch.Tensor:
 def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
     loss = torch.zeros((), device=device)
     for batch in batches:
+        last = batch is batches[-1]
+        model.set_requires_all_reduce(last)  # replicas add up once a step
+        if args.accumulate == "deferred":
+            model.set_requires_gradient_sync(last)
+            model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
@@ -180,30 +201,32 @@ def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
 # %%
 # Train
 # -----
-# A step's rows follow from the seed and the step's number. Every rank runs the same
-# number of micro-batches, as each one takes part in collectives: a rank that is short
-# of rows gets masked ones.
+# A step's rows, learning rate and dropout follow from its number, which is why a resume
+# is exact. Every rank runs the same number of micro-batches, as each one takes part in
+# collectives: a rank that is short of rows gets masked ones.
 
 
 def evaluate() -> float:
     return held_out_loss(model, summed_loss, held_out, args.micro_batch, device)
 
 
-metrics = Metrics(args, device, eval_loss=evaluate())
-for step in range(1, args.steps + 1):
-    started = time.perf_counter()
-    lr = learning_rate(step, args.steps, args.lr)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    rows = rows_of_step(step, len(train), args.global_batch, args.seed)
-    tokens = train.count_targets(rows)
-    loss, norm = train_step(train.micro_batches(rows, args.micro_batch, device), tokens)
-    speed = tokens / (time.perf_counter() - started)  # .item() has waited for the GPU
+with Checkpoints(run, model, optimizer, scaler) as checkpoints:
+    done = checkpoints.resume()
+    metrics = Metrics(run, model, done, evaluate)
+    for step in range(done + 1, args.steps + 1):
+        started = time.perf_counter()
+        seed_step(args.seed, step, device)
+        lr = learning_rate(step, args.steps, args.lr)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        rows = rows_of_step(step, len(train), args.global_batch, args.seed)
+        batches = train.micro_batches(rows, args.micro_batch, device)
+        loss, norm = train_step(batches, train.count_targets(rows))  # waits for the GPU
+        speed = train.count_inputs(rows) / (time.perf_counter() - started)
 
-    eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
-    metrics.record(step, loss, norm, lr, speed, eval_loss)
-    if is_due(step, args.save_every, args.steps):
-        save_checkpoint(args.out, step, model, optimizer, scaler)
+        eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
+        metrics.record(step, loss, norm, lr, speed, eval_loss)
+        checkpoints.after_step(step)  # saves when due; after SIGTERM, saves and exits
 metrics.plot()
 
 # %%
@@ -215,6 +238,8 @@ metrics.plot()
 # The export streams through rank 0, with the source's key names, dtypes and ties, and
 # with its config and tokenizer. The sample carries on the held-out text in brackets.
 
+if args.lora_rank:  # the adapter alone; the model below has it merged in
+    export_adapter(model, args.model, args.out / "adapter")
 export_pretrained(model, source, args.out / "model", DTYPES.get(args.export_dtype))
 show(f"from_pretrained({str(args.out / 'model')!r}) loads the result\n")
 show(sample_text(model, codec, held_out, count=24, device=device))
@@ -233,9 +258,9 @@ dist.destroy_process_group()
 # --------------------
 # The same command uses every GPU, in bf16. Each needs 16 bytes a parameter divided by
 # the rank count. On top come the gathered root and two blocks with their gradients, and
-# one micro-batch's activations and logits. Nothing is recomputed, so lower
-# ``--micro-batch`` first when memory runs out. The default learning rate suits small
-# models, so try about ``--lr 1e-5`` for billions of parameters.
+# one micro-batch's activations. :ref:`memory-and-speed` says which flag to try when
+# that is too much, and :doc:`/clusters` has scripts for several nodes. The default
+# learning rate suits small models, so try about ``--lr 1e-5`` for billions.
 #
 # Exporting to a bf16 source's dtype rounds away the smallest updates. To train on from
 # the export, pass ``--export-dtype fp32``.

@@ -4,43 +4,44 @@ Pretrain a language model
 
 Train a Llama-style model from scratch on your text, on a laptop or on many GPUs.
 
-The model reads bytes, so it needs no tokenizer, and ``--size`` turns it from thousands
-of parameters to billions. The rank count and the micro-batch size do not change the
-result. With no ``--data`` it learns from Python's language reference.
+``--size`` turns it from thousands of parameters to billions, and it reads bytes unless
+you name a ``--tokenizer``. Stop it at any moment, and the same ``--out`` resumes, on
+any number of ranks. With no ``--data`` it learns from Python's language reference.
 """
 
 import time
+from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.batches import (
-    MicroBatch,
-    rows_of_step,
-    split_rows,
-    warn_of_padding,
-)
-from fsdp2_cookbook.kit.checkpoints import save_checkpoint
+from fsdp2_cookbook.kit.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.checkpoints import Checkpoints
 from fsdp2_cookbook.kit.evaluation import held_out_loss, sample_text
 from fsdp2_cookbook.kit.export import export_model, gathered
+from fsdp2_cookbook.kit.hf_tokenizer import open_tokenizer, tokenizer_codec
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.llama import Llama, shape_of_size
 from fsdp2_cookbook.kit.metrics import Metrics
-from fsdp2_cookbook.kit.pipeline_setup import DTYPES, start_pipeline
+from fsdp2_cookbook.kit.pipeline_setup import DTYPES, seed_step, start_pipeline
 from fsdp2_cookbook.kit.ranks import show
-from fsdp2_cookbook.kit.run_folder import claim_folder, describe_run
+from fsdp2_cookbook.kit.run_folder import Run
 from fsdp2_cookbook.kit.schedule import is_due, learning_rate
 from fsdp2_cookbook.kit.settings import parameter_count, settings_parser
-from fsdp2_cookbook.kit.tokens import BYTE_CODEC, load_tokens
+from fsdp2_cookbook.kit.token_cache import load_data
+from fsdp2_cookbook.kit.tokens import BYTE_CODEC
 
 parser = settings_parser(
-    "Pretrain a Llama-style model on bytes with FSDP2.",
+    "Pretrain a Llama-style model with FSDP2.",
+    lr_default="from the model's width",
+    dialogues=False,
     steps=300,
     global_batch=16,
     micro_batch=8,
@@ -53,20 +54,24 @@ parser.add_argument(
     default="700k",
     help="parameters, such as 125M or 7B (default: %(default)s)",
 )
+parser.add_argument("--tokenizer", help="hub name or folder (default: bytes)")
 args = parser.parse_args()
 launch(ranks=2, every_gpu=True)
 
 # %%
 # Read the data first
 # -------------------
-# A broken file should stop the run before a large model is built. One rank on each node
-# packs the documents, with an end token after each, into a file that the node's ranks
-# map. The last tokens are held out. :doc:`/pipelines` has the formats and the flags.
+# A broken file should stop the run before a large model is built. Rank 0 packs the
+# documents, with an end token after each, into a file that all ranks map. ``run.fix``
+# notes what a resume may not change. :doc:`/pipelines` has the formats and the flags.
 
 device = start_pipeline(args)
-args.out = claim_folder(args.out, "pretrain")
-train, held_out = split_rows(load_tokens(args.data, BYTE_CODEC, args.out), args.seq_len)
-show(f"{len(train.tokens):,} tokens to train on, {len(held_out.tokens):,} held out")
+run = Run("pretrain", args, device)
+tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else None
+codec = tokenizer_codec(tokenizer, args.tokenizer) if tokenizer else BYTE_CODEC
+shape = shape_of_size(args.size, vocabulary=codec.size)
+run.fix({"the tokenizer": codec.name, "the model (--size)": asdict(shape)})
+train, held_out = load_data(run, codec)
 warn_of_padding(args.global_batch)
 
 # %%
@@ -78,32 +83,43 @@ warn_of_padding(args.global_batch)
 # depend on the seed and not on the rank count.
 #
 # The shards stay in fp32 as master weights. ``cast_forward_inputs=False`` keeps the
-# rotary tables in fp32 on their way into a block.
+# rotary tables in fp32 on their way into a block. The order matters: recompute, then
+# compile, then shard, so that no collective is recomputed or compiled.
 
 
-def shard(model: Llama, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def shard(model: Any, mesh: DeviceMesh, args: Namespace) -> None:
+    dtype, blocks = DTYPES[args.precision], list(model.blocks)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for block in model.blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+    if args.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(mesh.device_type != "cpu")
+    for block in blocks:
+        if args.activation_checkpointing == "full":
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if args.compile:
+            block.forward = torch.compile(block.forward)
+        # Backward starts with the last block, so freeing it would gain nothing.
+        reshard = args.accumulate == "sharded" and block is not blocks[-1]
+        fully_shard(block, reshard_after_forward=reshard, **options)
+    fully_shard(model, reshard_after_forward=False, **options)
 
 
 @torch.no_grad()
-def initialise(model: Any, device: torch.device, seed: int) -> None:
-    model.to_empty(device=device)
-    generator = torch.Generator(device).manual_seed(seed)
+def initialise(model: Any, device: torch.device, args: Namespace) -> None:
+    model.to_empty(device="cpu" if args.cpu_offload else device)
+    generator = torch.Generator(device).manual_seed(args.seed)
     for name, weight in model.named_parameters():
         whole = model.initial_weight(name, generator)
         mesh, placements = weight.device_mesh, weight.placements
         weight.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
 
 
-shape = shape_of_size(args.size, vocabulary=BYTE_CODEC.end + 1)
 with torch.device("meta"):
-    model = Llama(shape)
-mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-shard(model, mesh, DTYPES[args.precision])
-initialise(model, device, args.seed)
+    model: Any = Llama(shape)
+sizes = args.replicas, dist.get_world_size() // args.replicas
+mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
+shard(model, mesh if args.replicas > 1 else mesh["shard"], args)
+initialise(model, device, args)
 
 args.lr = args.lr or 0.4 / shape.width
 matrices = [weight for weight in model.parameters() if weight.ndim > 1]
@@ -115,7 +131,6 @@ optimizer = torch.optim.AdamW(
 )
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
-describe_run(args, device)
 show(f"{shape.parameters:,} parameters: {shape.depth} blocks of width {shape.width}")
 show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 
@@ -129,13 +144,17 @@ show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 
 
 def summed_loss(model: Llama, batch: MicroBatch) -> torch.Tensor:
-    logits = model(batch.inputs).flatten(0, 1).float()
-    return F.cross_entropy(logits, batch.targets.flatten(), reduction="sum")
+    return model(batch.inputs, batch.targets)  # it takes large logits in chunks
 
 
 def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
     loss = torch.zeros((), device=device)
     for batch in batches:
+        last = batch is batches[-1]
+        model.set_requires_all_reduce(last)  # replicas add up once a step
+        if args.accumulate == "deferred":
+            model.set_requires_gradient_sync(last)
+            model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
@@ -151,30 +170,32 @@ def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
 # %%
 # Train
 # -----
-# A step's rows follow from the seed and the step's number. Every rank runs the same
-# number of micro-batches, as each one takes part in collectives: a rank that is short
-# of rows gets masked ones. On a terminal, a progress bar runs under these lines.
+# A step's rows, learning rate and random numbers follow from its number, which is why a
+# resume is exact. Every rank runs the same number of micro-batches, as each one takes
+# part in collectives: a rank that is short of rows gets masked ones.
 
 
 def evaluate() -> float:
     return held_out_loss(model, summed_loss, held_out, args.micro_batch, device)
 
 
-metrics = Metrics(args, device, eval_loss=evaluate())
-for step in range(1, args.steps + 1):
-    started = time.perf_counter()
-    lr = learning_rate(step, args.steps, args.lr)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    rows = rows_of_step(step, len(train), args.global_batch, args.seed)
-    tokens = train.count_targets(rows)
-    loss, norm = train_step(train.micro_batches(rows, args.micro_batch, device), tokens)
-    speed = tokens / (time.perf_counter() - started)  # .item() has waited for the GPU
+with Checkpoints(run, model, optimizer, scaler) as checkpoints:
+    done = checkpoints.resume()
+    metrics = Metrics(run, model, done, evaluate)
+    for step in range(done + 1, args.steps + 1):
+        started = time.perf_counter()
+        seed_step(args.seed, step, device)
+        lr = learning_rate(step, args.steps, args.lr)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        rows = rows_of_step(step, len(train), args.global_batch, args.seed)
+        batches = train.micro_batches(rows, args.micro_batch, device)
+        loss, norm = train_step(batches, train.count_targets(rows))  # waits for the GPU
+        speed = train.count_inputs(rows) / (time.perf_counter() - started)
 
-    eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
-    metrics.record(step, loss, norm, lr, speed, eval_loss)
-    if is_due(step, args.save_every, args.steps):
-        save_checkpoint(args.out, step, model, optimizer, scaler)
+        eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
+        metrics.record(step, loss, norm, lr, speed, eval_loss)
+        checkpoints.after_step(step)  # saves when due; after SIGTERM, saves and exits
 metrics.plot()
 
 # %%
@@ -182,12 +203,12 @@ metrics.plot()
 #
 # Export and sample
 # -----------------
-# The export gathers one tensor at a time, and rank 0 writes it. The sample carries on
+# The export streams through rank 0, a few megabytes at a time. The sample carries on
 # the held-out text in brackets. A model this small learns spelling before sense.
 
-export_model(model, args.out / "model", asdict(shape))
+export_model(model, args.out / "model", asdict(shape), tokenizer)
 show(f"weights, metrics and checkpoints are in {args.out}\n")
-show(sample_text(model, BYTE_CODEC, held_out, count=160, device=device))
+show(sample_text(model, codec, held_out, count=160, device=device))
 
 dist.destroy_process_group()
 
@@ -195,12 +216,13 @@ dist.destroy_process_group()
 # The proof
 # ---------
 # The tests run this file at 1, 2, 3 and 8 ranks with different micro-batches, and hold
-# its losses and gradient norms to a loop in one unsharded process.
+# its losses and gradient norms to a loop in one unsharded process. They also kill it at
+# random moments, and the resumed run must end at the same weights, bit for bit.
 #
 # On GPUs and at scale
 # --------------------
 # The same command uses every GPU, in bf16. Raise ``--size``, ``--seq-len`` and
 # ``--global-batch`` together, give it far more ``--data``, and set ``--micro-batch`` to
 # the most that fits. Each GPU needs 16 bytes a parameter divided by the rank count,
-# plus the gathered blocks and the activations, none of which are recomputed here. To
-# start from trained weights, use :doc:`finetune`.
+# plus the gathered blocks and the activations. :ref:`memory-and-speed` says which flag
+# to try when that is too much, and :doc:`/clusters` has scripts for several nodes.

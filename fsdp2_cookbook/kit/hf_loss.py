@@ -1,0 +1,79 @@
+"""Lets a Hugging Face model take ``targets`` and return their summed loss."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .batches import MASKED
+from .chunked_loss import loss_in_chunks, loss_of_logits
+from .evaluation import evaluating
+from .hf_source import auxiliary_weight
+from .ranks import from_every_rank, show
+
+
+class SummedLoss:
+    """Hooks that take the loss inside the root's forward, where the head is gathered."""
+
+    def __init__(self, model: Any) -> None:
+        self.head = model.get_output_embeddings()
+        self.in_chunks = type(self.head) is nn.Linear
+        self.targets: Tensor | None = None
+        self.hidden: Tensor | None = None
+        model.register_forward_pre_hook(self.take_targets, with_kwargs=True)
+        model.register_forward_hook(self.add_loss, prepend=True)  # before FSDP2's own
+        if self.in_chunks:
+            self.head.register_forward_pre_hook(self.take_hidden)
+
+    def take_targets(self, _: Any, args: Any, options: dict[str, Any]) -> Any:
+        self.targets = options.pop("targets", None)
+        return args, options
+
+    def take_hidden(self, _: Any, args: Any) -> Any:
+        if self.in_chunks and self.targets is not None:
+            self.hidden = args[0]
+            return args[0][:, :1]  # the model goes on with one position's logits
+
+    def add_loss(self, _: Any, __: Any, output: Any) -> None:
+        if self.targets is not None and self.hidden is not None:
+            output["loss"] = loss_in_chunks(self.hidden, self.head, self.targets)
+        elif self.targets is not None:
+            output["loss"] = loss_of_logits(output.logits, self.targets)
+        self.targets = self.hidden = None
+
+
+def add_summed_loss(model: Any, device: torch.device) -> bool:
+    """Return whether it comes in chunks, as it does if that equals the model's own."""
+    loss = SummedLoss(model)
+    if loss.in_chunks:
+        tokens = torch.arange(1, 9, device=device)[None]
+        with evaluating(model):
+            checks = same_loss(model, tokens), leaves_logits_alone(model, tokens)
+        loss.in_chunks = all(from_every_rank(all(checks)))
+    if not loss.in_chunks:
+        show("This model changes logits after its head, so the loss holds them all.")
+    return loss.in_chunks
+
+
+def same_loss(model: Any, tokens: Tensor) -> bool:
+    targets = F.pad(tokens[:, 1:], (0, 1), value=MASKED)
+    ours = model(input_ids=tokens, targets=targets).loss / tokens[:, 1:].numel()
+    own = model(input_ids=tokens, labels=tokens)
+    if getattr(own, "aux_loss", None) is not None:
+        ours += auxiliary_weight(model) * own.aux_loss
+    return torch.allclose(ours, own.loss.float(), rtol=1e-3, equal_nan=True)
+
+
+def leaves_logits_alone(model: Any, tokens: Tensor) -> bool:
+    """A soft cap hides behind small logits, so have the head give large ones."""
+    given = []
+
+    def enlarge(_: Any, __: Any, logits: Tensor) -> Tensor:
+        ramp = torch.linspace(-1000, 1000, logits.size(-1), device=logits.device)
+        given.append(ramp.to(logits.dtype).expand_as(logits))
+        return given[-1].clone()
+
+    with model.get_output_embeddings().register_forward_hook(enlarge):
+        returned = model(input_ids=tokens).logits
+    return len(given) == 1 and torch.equal(returned.float(), given[0].float())
