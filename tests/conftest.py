@@ -32,10 +32,32 @@ def run_copy(tmp_path, unless):
     def run(name, ranks, *args, edit=None, **options):
         unless(why_not_installed(find_recipe(name)))
         script = copy_recipe(find_recipe(name), tmp_path, force=True)
-        if edit:
-            assert edit[0] in script.read_text(), "the recipe has changed"
-            script.write_text(script.read_text().replace(*edit))
+        for old, new in [edit] if isinstance(edit, tuple) else edit or []:
+            assert old in script.read_text(), "the recipe has changed"
+            script.write_text(script.read_text().replace(old, new))
         return run_forked([script, *args], ranks, tmp_path, **options)
+
+    return run
+
+
+@pytest.fixture
+def pretrain(run_copy, short_text):
+    def run(ranks, *args, **options):
+        flags = (
+            "--size=100k --seq-len=32 --global-batch=5 --lr=1e-3 --steps=3 --out=out"
+        )
+        common = *flags.split(), "--data", short_text
+        return run_copy("pretrain", ranks, *common, *args, **options)
+
+    return run
+
+
+@pytest.fixture
+def finetune(run_copy, short_text):
+    def run(ranks, model, *args, **options):
+        flags = "--steps=4 --seq-len=16 --global-batch=5 --lr=1e-2 --out=out"
+        common = *flags.split(), "--data", short_text, "--model", model
+        return run_copy("finetune", ranks, *common, *args, **options)
 
     return run
 

@@ -1,35 +1,49 @@
 """Helpers that tests and the scripts in on_ranks/ share. It does not need pytest."""
 
-import ast
 import json
 from pathlib import Path
 
-from fsdp2_cookbook.runner.recipes import find_recipe
+import torch
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_RANKS = ROOT / "tests" / "on_ranks"
 
 
-def definitions_of(name):
-    """A recipe's imports, functions, classes and constants, without running it."""
-    recipe = find_recipe(name)
-
-    def is_definition(node):
-        if isinstance(node, ast.Assign):
-            return ast.unparse(node.targets[0]).isupper()
-        return isinstance(
-            node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-        )
-
-    body = list(filter(is_definition, ast.parse(recipe.source).body))
-    names = {}
-    exec(compile(ast.Module(body, []), recipe.path, "exec"), names)
-    return names
-
-
 def metrics_of(folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def weights_in(folder):
+    return load_file(folder / "model" / "model.safetensors")
+
+
+def assert_same_run(folder, expected):
+    """The same weights, bit for bit, and each step's loss once."""
+    torch.testing.assert_close(weights_in(folder), weights_in(expected), rtol=0, atol=0)
+    ours, theirs = (
+        [(line["step"], line.get("loss"), line.get("lr")) for line in metrics_of(one)]
+        for one in (folder, expected)
+    )
+    assert ours == theirs, f"{ours} != {theirs}"
+
+
+def before_saving(step, code):
+    """An edit to a pipeline: run a line of code once ``step`` is logged."""
+    line = "        checkpoints.after_step(step)"
+    return line, f"        if step == {step}:\n            import os; {code}\n{line}"
+
+
+def signal_at(step, name="SIGTERM", rank=0):
+    kill = f"dist.get_rank() == {rank} and os.kill(os.getpid(), signal.{name})"
+    return before_saving(step, f"import signal; {kill}")
+
+
+def assert_refused(outcome, message):
+    assert set(outcome.statuses) == {2}, outcome.text
+    assert outcome.text.count("error:") == 1 and "Traceback" not in outcome.text
+    assert message in outcome.text.partition("error:")[2], outcome.text
 
 
 def doctest_pages():

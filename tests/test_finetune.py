@@ -16,6 +16,7 @@ from fsdp2_cookbook.runner.forked import run_forked
 
 pytestmark = pytest.mark.ranks
 SLOWER = "Loading the slower way"
+WHOLE_LOGITS = "changes logits after its head"
 
 
 def assert_parity(folder, ranks, **options):
@@ -48,8 +49,18 @@ def test_loss_gradients_and_export_are_the_models_own(kind, tmp_path):
     assert (folder / "model.safetensors.index.json").exists()
     text = assert_parity(folder, 3)
     assert "warning" not in text
+    assert (WHOLE_LOGITS in text) == (kind in ("cohere", "granite", "gemma2"))
     if kind != "gpt_neox":  # whose head only some versions of transformers rename
         assert (SLOWER in text) == ("num_experts_per_tok" in ARCHITECTURES[kind])
+
+
+@pytest.mark.parametrize("scale", [1e-2, 30])
+def test_a_soft_cap_is_found_whether_or_not_the_first_logits_reach_it(scale, tmp_path):
+    folder = save_tiny("gemma2", tmp_path / "capped", final_logit_softcapping=30.0)
+    edit_weights(folder, lambda w: w["model.embed_tokens.weight"].mul_(scale))
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.arange(9)[None]).logits
+    assert logits.max() > 25 if scale > 1 else logits.max() < 0.1
+    assert WHOLE_LOGITS in assert_parity(folder, 2)
 
 
 def test_a_bin_checkpoint_on_two_nodes(tmp_path):
@@ -61,16 +72,6 @@ def test_each_tensor_keeps_its_own_dtype(tmp_path):
     folder = save_tiny("llama", tmp_path / "mixed", torch.float16)
     edit_weights(folder, lambda w: w.update({"model.norm.weight": torch.rand(32)}))
     assert_parity(folder, 2)
-
-
-@pytest.fixture
-def finetune(run_copy, short_text):
-    def run(ranks, model, *args):
-        flags = "--steps=4 --seq-len=16 --global-batch=5 --lr=1e-2 --out=out"
-        common = *flags.split(), "--data", short_text, "--model", model
-        return run_copy("finetune", ranks, *common, *args)
-
-    return run
 
 
 def test_ranks_and_micro_batches_change_nothing(finetune, tiny_llama, tmp_path):
@@ -166,7 +167,7 @@ def test_remote_code_runs_only_on_request(finetune, tiny_llama, tmp_path):
 def test_a_special_tokens_name_in_the_text_stays_text(tiny_llama):
     source = Source(tiny_llama, False, {})
     codec = codec_of(source, build_on_meta(source), 16)
-    ids = codec.encode("a<|endoftext|>b")
+    (ids,) = codec.encode(["a<|endoftext|>b"])
     assert codec.end not in ids and codec.decode(ids) == "a<|endoftext|>b"
 
 
@@ -179,4 +180,4 @@ def test_documents_start_as_the_tokenizer_would_start_them(tiny_llama, tmp_path)
     )
     tokenizer.save_pretrained(source.folder)
     codec = codec_of(source, build_on_meta(source), 16)
-    assert codec.start == (257,) and 257 not in codec.encode("text")
+    assert codec.start == (257,) and 257 not in codec.encode(["text"])[0]

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import definitions_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp2_cookbook.kit.embedded import topics
+from fsdp2_cookbook.runner.recipes import definitions_of
 
 pytestmark = pytest.mark.ranks
 

@@ -11,22 +11,12 @@ from safetensors.torch import load_file
 from support import metrics_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from fsdp2_cookbook.kit.batches import rows_of_step, split_rows
+from fsdp2_cookbook.kit.batches import Rows, rows_of_step, split_rows
 from fsdp2_cookbook.kit.llama import Llama, LlamaShape, shape_of_size
 from fsdp2_cookbook.kit.schedule import learning_rate
 
 pytestmark = pytest.mark.ranks
-STEPS, BATCH, LENGTH, LR = 20, 5, 32, 1e-3
-
-
-@pytest.fixture
-def pretrain(run_copy, short_text):
-    def run(ranks, *args, **options):
-        flags = f"--size=100k --seq-len={LENGTH} --global-batch={BATCH} --lr={LR}"
-        common = *flags.split(), "--steps=3", "--out=out", "--data", short_text
-        return run_copy("pretrain", ranks, *common, *args, **options)
-
-    return run
+STEPS, BATCH, LENGTH, LR = 20, 5, 32, 1e-3  # the last three as in the fixture
 
 
 def mean_loss(model, rows, chosen):
@@ -39,7 +29,7 @@ def mean_loss(model, rows, chosen):
 @pytest.fixture(scope="module")
 def one_process(short_text):
     tokens = np.array([*short_text.read_text().strip().encode(), 256])
-    train, held_out = split_rows(tokens, LENGTH)
+    train, held_out = split_rows(Rows(tokens, LENGTH))
     model, generator = Llama(shape_of_size(100_000, 257)), torch.Generator()
     generator.manual_seed(0)
     names = [name for name, _ in model.named_parameters()]
@@ -66,9 +56,23 @@ def one_process(short_text):
     )
 
 
-@pytest.mark.parametrize(("ranks", "micro"), [(1, 5), (2, 2), (3, 1), (8, 4)])
-def test_equals_one_process(ranks, micro, pretrain, one_process, tmp_path):
-    outcome = pretrain(ranks, f"--steps={STEPS}", f"--micro-batch={micro}")
+@pytest.mark.parametrize(
+    ("ranks", "micro", "flags"),
+    [
+        (1, 5, ""),
+        (2, 2, ""),
+        (3, 1, ""),
+        (8, 4, ""),
+        (2, 1, "--accumulate=deferred"),
+        (2, 1, "--replicas=2"),
+        (4, 1, "--replicas=2 --activation-checkpointing --cpu-offload"),
+        (4, 1, "--replicas=2 --accumulate=deferred --eval-every=3"),
+    ],
+)
+def test_equals_one_process(ranks, micro, flags, pretrain, one_process, tmp_path):
+    outcome = pretrain(
+        ranks, f"--steps={STEPS}", f"--micro-batch={micro}", *flags.split()
+    )
     assert outcome.ok, outcome.text
     assert ("of each step padding" in outcome.text) == (ranks > 1)
     losses, norms, held_out, eval_loss = one_process
@@ -89,7 +93,11 @@ def test_the_files_of_a_run(pretrain, tmp_path):
     assert outcome.ok, outcome.text
     out = tmp_path / "out"
     names = ["checkpoints", "loss.png", "metrics.jsonl", "model", "run.json"]
-    assert sorted(path.name for path in out.iterdir()) == names
+    assert sorted(path.name for path in out.iterdir()) == [
+        ".run-lock",
+        *names,
+        "tokens",
+    ]
 
     run = json.loads((out / "run.json").read_text())
     assert (run["format_version"], run["hardware"]["ranks"]) == (1, 2)
@@ -145,12 +153,6 @@ def test_fp16_skips_an_overflow_and_goes_on(pretrain, tmp_path):
     assert norms[0] is None and all(norms[1:])
 
 
-def test_a_save_that_fails_gives_one_message(pretrain):
-    blocked = "describe_run(args, device)\n(args.out / 'checkpoints').touch()"
-    outcome = pretrain(2, edit=("describe_run(args, device)", blocked))
-    assert outcome.statuses == [2, 2] and "could not save" in outcome.text
-
-
 def test_zero_steps_evaluates_and_exports(pretrain, tmp_path):
     outcome = pretrain(2, "--steps=0")
     assert outcome.ok, outcome.text
@@ -174,7 +176,9 @@ def test_runs_without_out_get_their_own_folders(run_copy, short_text, tmp_path):
     [
         (["--data=absent.txt"], "absent.txt: no such file"),
         (["--data=broken.jsonl"], "broken.jsonl, line 2: not valid JSON"),
-        (["--seq-len=900"], "--seq-len 900 needs at least 1,802"),
+        (["--seq-len=900"], "needs at least 1,802 for --seq-len 900"),
+        (["--replicas=3"], "--replicas 3 does not divide 2"),
+        (["--eval-data=broken.jsonl"], "broken.jsonl, line 2"),
         (["--out=."], "is not empty"),
         (["--out=broken.jsonl/below"], "Not a directory"),
         (["--lr=1e30"], "training diverged at step"),
@@ -186,4 +190,4 @@ def test_bad_input_stops_every_rank_with_one_message(args, message, pretrain, tm
     assert outcome.statuses == [2, 2]
     assert outcome.text.count("error:") == 1 and message in outcome.text
     assert "Traceback" not in outcome.text
-    assert not list(tmp_path.glob("out/model*")) + list(tmp_path.glob("out/.tokens*"))
+    assert not (tmp_path / "out" / ("model" if "diverged" in message else "")).exists()

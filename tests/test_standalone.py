@@ -40,7 +40,9 @@ def test_pipelines_stay_short_and_their_kit_is_verbatim(name, most):
     assert len(script.splitlines()) <= most
     assert bool(kit) == ("kit" in script) == (name != "minimal_training")
     assert all(text == (KIT.parent / path).read_text() for path, text in kit)
-    assert ("import transformers" in str(kit)) == (name == "finetune")
+    assert any("\nimport transformers" in text for _, text in kit) == (
+        name == "finetune"
+    )
 
 
 def test_names_of_recipes_are_unique_and_unnumbered():

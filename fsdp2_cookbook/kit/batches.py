@@ -91,9 +91,10 @@ def split_rows(
     if tokens < needed and records < (1 if held_out else 2):
         found = f"{records} record(s)" if records else f"{tokens:,} tokens"
         wanted = "two" if records else f"{needed:,} for --seq-len {length}"
+        spare = "" if held_out else " and one to hold out"
         raise UserError(
             f"{name} is too small: it has {found}, and needs at least {wanted}, "
-            f"to have a sequence to train on{'' if held_out else ' and one to hold out'}."
+            f"to have a sequence to train on{spare}."
         )
     if held_out:
         return rows, held_out

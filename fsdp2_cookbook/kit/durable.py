@@ -47,7 +47,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def replace_folder(partial: Path, folder: Path) -> None:
-    """Put ``partial`` in place. What the user has added to the old folder moves over."""
+    """Put ``partial`` in place. What the user added to the old folder moves over."""
     old = folder.with_suffix(".old")
     if folder.exists():
         move_additions(old, folder)  # after a kill, the last call is not finished

@@ -14,7 +14,7 @@ from .ranks import from_every_rank, show
 
 
 class SummedLoss:
-    """Hooks that take the loss inside the root's forward, where the head is gathered."""
+    """Hooks that take the loss in the root's forward, where the head is gathered."""
 
     def __init__(self, model: Any) -> None:
         self.head = model.get_output_embeddings()

@@ -131,7 +131,7 @@ def codec_of(source: Source, model: Any, seq_len: int) -> Codec:
 
 
 def source_identity(source: Source) -> str:
-    """Tells models apart wherever they lie, by the config and samples of the weights."""
+    """Tells models apart wherever they lie, by the config and samples of weights."""
     config = json.loads((source.folder / "config.json").read_bytes())
     config.pop("transformers_version", None)
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())

@@ -66,6 +66,10 @@ def tokenizer_codec(tokenizer: Any, name: object, size: int | None = None) -> Co
     return Codec(label, size, encode, tokenizer.decode, (*start,), end, encode_chat)
 
 
+def common_start(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071  (these are not paths)
+
+
 class ChatEncoder:
     """Tokenises a chat as the template prints it, and finds the replies in that."""
 
@@ -102,9 +106,9 @@ class ChatEncoder:
             before, found, after = swapped.partition(REPLY_MARK)
             if not found:
                 raise UserError(f"{dialogue.where}: the chat template omits a reply")
-            end = len(text) - len(commonprefix([after[::-1], text[::-1]]))
-            closed = end + len(commonprefix([closing, text[end:]]))
-            spans.append((len(commonprefix([before, text])), end, closed))
+            end = len(text) - common_start(after[::-1], text[::-1])
+            closed = end + common_start(closing, text[end:])
+            spans.append((common_start(before, text), end, closed))
         return spans
 
     def encode(self, dialogue: Dialogue) -> list[tuple[int, bool]]:

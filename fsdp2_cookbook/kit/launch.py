@@ -110,7 +110,7 @@ def local_environment(ranks: int) -> dict[str, str]:
 
 
 def catch_stop_signals() -> list[int]:
-    """From now on they are only noted, in the list returned. Our launcher then waits."""
+    """From now on they are only noted in the result, and our launcher waits."""
     caught: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: caught.append(number))

@@ -39,7 +39,7 @@ def is_unicode(text: str) -> bool:
 
 
 def numbered_parts(path: Path, longest: int) -> Iterator[tuple[int, str]]:
-    """Lines with ``\\n`` ends. One over ``longest`` comes in parts, under one number."""
+    """Lines with ``\\n`` ends. One over ``longest`` comes in parts of one number."""
     with unzipped(path) as raw:
         encoding = encoding_of(raw.peek(4))
         # A bad byte becomes a lone surrogate here, so that its line can be named below.

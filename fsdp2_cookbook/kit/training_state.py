@@ -40,7 +40,7 @@ class TrainingState:
 
     @torch.no_grad()
     def on_host(self, value: Any, path: tuple[str, ...] = ()) -> Any:
-        """A copy that later steps leave alone. Each call reuses the last one's memory."""
+        """A copy that later steps leave alone. It reuses the last call's memory."""
         if isinstance(value, dict):
             return {key: self.on_host(one, (*path, key)) for key, one in value.items()}
         if not isinstance(value, Tensor):

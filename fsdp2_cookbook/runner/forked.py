@@ -11,9 +11,10 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..kit.launch import local_environment
 from .processes import DEADLINE, kill_tree
@@ -68,8 +69,12 @@ def run_forked(
     cwd: Path,
     env: Mapping[str, str] | None = None,
     nodes: int = 1,
+    meanwhile: Callable[[list[Any]], object] | None = None,
 ) -> Outcome:
-    """Run a script with its arguments. With ``nodes``, ranks are told of several."""
+    """Run a script with its arguments. With ``nodes``, ranks are told of several.
+
+    ``meanwhile`` is called with the ranks' processes once they have started.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     with socket.socket() as probe:
@@ -101,6 +106,8 @@ def run_forked(
 
         end = time.monotonic() + DEADLINE
         try:
+            if meanwhile:
+                meanwhile(processes)
             while (alive := [p for p in processes if p.is_alive()]) and (
                 left := end - time.monotonic()
             ) > 0:

@@ -70,7 +70,7 @@ run = Run("pretrain", args, device)
 tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else None
 codec = tokenizer_codec(tokenizer, args.tokenizer) if tokenizer else BYTE_CODEC
 shape = shape_of_size(args.size, vocabulary=codec.size)
-run.fix({"the tokenizer": codec.name, "the model (--size)": asdict(shape)})
+run.fix({"the model (--size)": asdict(shape)})
 train, held_out = load_data(run, codec)
 warn_of_padding(args.global_batch)
 

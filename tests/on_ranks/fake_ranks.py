@@ -6,34 +6,38 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from support import definitions_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fsdp2_cookbook.kit.batches import Rows
 from fsdp2_cookbook.kit.hf_loading import read_own_rows
+from fsdp2_cookbook.kit.hf_loss import SummedLoss
 from fsdp2_cookbook.kit.hf_source import Source, build_on_meta, tensors_of
 from fsdp2_cookbook.kit.llama import Llama, shape_of_size
+from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.runner.recipes import definitions_of
 
 name, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 RANKS, device = 64, torch.device("cpu")
 dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
 mesh = init_device_mesh("cpu", (RANKS,))
 recipe = definitions_of(name)
+args = settings_parser("", "").parse_args(["--precision=fp32"])
 rows = Rows(np.arange(100 * 8 + 1) % 256, 8)
 arguments = rows.micro_batches(range(100), 1, device), 800
 
 if name == "pretrain":
     with torch.device("meta"):
         model = Llama(shape_of_size(100_000, 257))
-    recipe["shard"](model, mesh, torch.float32)
-    recipe["initialise"](model, device, 0)
+    recipe["shard"](model, mesh, args)
+    recipe["initialise"](model, device, args)
 elif name == "finetune":
     source = Source(Path(folder), False, tensors_of(Path(folder, "model.safetensors")))
     model = build_on_meta(source)
-    recipe["shard"](model, mesh, torch.float32)
+    recipe["shard"](model, mesh, args)
     read_own_rows(model.to_empty(device=device), source)
+    SummedLoss(model)
 else:
     model = recipe["Model"]()
     for module in (*model.blocks, model):
@@ -43,7 +47,7 @@ else:
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 scaler = torch.amp.GradScaler("cpu", enabled=False)
 recipe.update(model=model, optimizer=optimizer, scaler=scaler, device=device)
-recipe.update(rank=rank, ranks=RANKS)
+recipe.update(rank=rank, ranks=RANKS, args=args)
 recipe["train_step"](*arguments)
 
 for key, weight in model.named_parameters():

@@ -7,17 +7,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from support import definitions_of
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 
+from fsdp2_cookbook.kit import chunked_loss, export
 from fsdp2_cookbook.kit.batches import Rows
 from fsdp2_cookbook.kit.checks import assert_same, gradients_of
 from fsdp2_cookbook.kit.hf_export import export_pretrained
 from fsdp2_cookbook.kit.hf_loading import blocks_of, load_pretrained
+from fsdp2_cookbook.kit.hf_loss import add_summed_loss
 from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show, start_ranks
+from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.runner.recipes import definitions_of
 
 launch()
 device = start_ranks()
@@ -26,19 +29,23 @@ torch.use_deterministic_algorithms(True, warn_only=True)
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))
 finetune = definitions_of("finetune")
+args = settings_parser("", "").parse_args(["--precision=fp32"])
+chunked_loss.FEW_LOGITS, export.PIECE_VALUES = 700, 1000  # as for a real model
 rows = Rows(np.random.default_rng(0).integers(256, size=ranks * 12 + 1), 12)
 
 
 def pretrained(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    options = {"dtype": torch.float32, "use_kernels": False}  # nothing is downloaded
+    return AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
 
 
 def check(folder):
     source = open_source(str(folder))
     model = build_on_meta(source)
-    finetune["shard"](model, mesh, torch.float32)
+    finetune["shard"](model, mesh, args)
     load_pretrained(model, source, device)
     assert len(blocks_of(model)) == 2
+    add_summed_loss(model, device)
 
     (batch,) = rows.micro_batches(range(ranks), 1, device)
     loss = finetune["summed_loss"](model, batch) / batch.tokens
