@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 from architectures import save_tiny
+from faults import run_trials
 from support import (
     ROOT,
     assert_refused,
@@ -276,3 +277,8 @@ def test_a_run_of_format_1_still_resumes(run_copy, tmp_path):
     losses = [line["loss"] for line in metrics_of(tmp_path / "run")[1:]]
     unbroken = json.loads((tmp_path / "unbroken_losses.json").read_text())
     assert losses == pytest.approx(unbroken, abs=1e-5)
+
+
+def test_a_few_seeded_kills(tmp_path):
+    totals = run_trials(tmp_path, range(5))
+    assert totals["killed"] >= 4 and totals["damaged"]

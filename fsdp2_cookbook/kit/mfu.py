@@ -1,5 +1,6 @@
 """Model FLOPs utilisation: useful arithmetic as a share of the GPUs' peak."""
 
+import re
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)
-    return next((1e12 * v for k, v in PEAK_TFLOPS.items() if f" {k}" in name), None)
+    return next(
+        (1e12 * v for k, v in PEAK_TFLOPS.items() if re.search(rf"\b{k}\b", name)), None
+    )
 
 
 def flops_per_token(model: Any, seq_len: int) -> float:

@@ -1,0 +1,55 @@
+"""Counts what a pipeline's step sends and computes under each flag, on 4 ranks."""
+
+import sys
+
+import numpy as np
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from fsdp2_cookbook.kit.batches import Rows
+from fsdp2_cookbook.kit.hf_loading import load_pretrained
+from fsdp2_cookbook.kit.hf_loss import add_summed_loss
+from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
+from fsdp2_cookbook.kit.llama import Llama, shape_of_size
+from fsdp2_cookbook.kit.measures import Arithmetic, Traffic
+from fsdp2_cookbook.kit.ranks import start_ranks
+from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.runner.recipes import definitions_of
+
+device, recipe = start_ranks(), definitions_of(sys.argv[1])
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+batches = Rows(np.arange(12 * 8 + 1), 8).micro_batches(range(12), 1, device)
+
+
+def step(*flags):
+    args = settings_parser("", "").parse_args(["--precision=fp32", *flags])
+    if sys.argv[1] == "pretrain":
+        recipe["shard"](model := Llama(shape_of_size(100_000, 257)), mesh, args)
+    else:
+        source = open_source(sys.argv[2])
+        recipe["shard"](model := build_on_meta(source), mesh, args)
+        load_pretrained(model, source, device)
+        add_summed_loss(model, device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    recipe.update(
+        args=args, model=model, optimizer=optimizer, scaler=scaler, device=device
+    )
+    with Traffic() as traffic, Arithmetic() as arithmetic:
+        recipe["train_step"](batches, 96)
+    large = [call.kind for call in traffic.calls if call.nbytes > 1000]
+    kinds = "all-gather", "reduce-scatter", "all-reduce"
+    return [large.count(kind) for kind in kinds], arithmetic.flops
+
+
+# Three micro-batches and three groups. Only the first block is gathered twice.
+calls, flops = step()
+assert calls == [12, 9, 3], calls
+assert step("--accumulate=deferred") == ([3, 3, 3], flops)
+recomputed_calls, more_flops = step("--activation-checkpointing")
+assert recomputed_calls == calls and more_flops > 1.1 * flops
+compiled = []
+torch.compile = lambda forward: compiled.append(forward) or forward
+step("--compile")
+assert len(compiled) == 2
+print("as promised")
