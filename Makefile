@@ -9,10 +9,10 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 TORCH ?= $(shell grep '^torch==' requirements.txt)
 PORT ?= 8000
 
-.PHONY: help install train html serve lint pytest test test-fast test-gpu clean
+.PHONY: help install train html serve lint pytest test test-fast test-gpu test-faults test-slurm bench clean
 
 help: ## this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED) ## create .venv; TORCH='torch==2.11.*' picks another torch
 
@@ -50,6 +50,15 @@ test-fast: $(INSTALLED) ## ruff, and the tests that start no ranks
 
 test-gpu: $(INSTALLED) ## the recipes on every GPU; fails if there is none
 	$(PYTHON) tests/gpu.py $(ARGS)
+
+test-faults: $(INSTALLED) ## 50 runs that are killed, damaged and resumed; ARGS names seeds
+	$(PYTHON) tests/faults.py $(ARGS)
+
+test-slurm: $(INSTALLED) ## the sbatch script on a one-node Slurm; needs root
+	$(PYTHON) tests/slurm.py
+
+bench: $(INSTALLED) ## the pipelines beside their peers, into build/bench.json
+	$(PYTHON) benchmarks/bench.py $(ARGS)
 
 clean: ## remove the site and the recordings
 	rm -rf build source/recipes

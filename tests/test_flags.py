@@ -6,7 +6,7 @@ import pytest
 import torch
 from architectures import save_tiny
 from peft import AutoPeftModelForCausalLM
-from support import ON_RANKS, assert_same_run, metrics_of, signal_at
+from support import ON_RANKS, assert_same_run, before_saving, metrics_of, signal_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -97,10 +97,7 @@ def test_the_adapter_and_the_merged_model_agree(kind, precision, finetune, tmp_p
 @pytest.mark.ranks
 def test_tensorboard_forgets_steps_that_are_taken_again(pretrain, tmp_path):
     flags = "--tensorboard", "--steps=5", "--save-every=2"
-    edit = (
-        "        checkpoints.after_step(step)",
-        "        assert step < 4\n        checkpoints.after_step(step); checkpoints.finish_saving()",
-    )
+    edit = before_saving(3, "checkpoints.finish_saving(); 1 / 0")
     assert not pretrain(2, *flags, edit=edit).ok
     assert pretrain(2, *flags, "--lr=2e-3").ok
     logged = (

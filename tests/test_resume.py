@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 from architectures import save_tiny
+from clusters import why_no_namespaces
 from faults import run_trials
 from support import (
     ROOT,
@@ -239,11 +240,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_save(
 
 def test_a_full_disk(short_text, unless, pretrain, unbroken, tmp_path):
     """A real one: a small tmpfs, in a mount namespace of its own."""
-    if (
-        not shutil.which("unshare")
-        or subprocess.run(["unshare", "-rm", "true"]).returncode
-    ):
-        unless("no mount namespaces")
+    unless(why_no_namespaces())
     (tmp_path / "disk").mkdir()
     script = (
         'mount -t tmpfs -o size=2500k none disk; "$@"; s=$?; cp -r disk/out .; exit $s'

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Run this on every node:
+#   HEAD=node0 NODES=2 bash node.sh finetune.py --data /shared/data --out /shared/run
+set -euo pipefail
+
+# After a signal, torchrun would kill ranks that take over 30 seconds to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${SAVE_SECONDS:-600}"
+# Ranks that restart must not find the addresses of their dead predecessors.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
+exec torchrun \
+    --nnodes "${NODES:?the number of nodes}" \
+    --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+    --max-restarts "${RESTARTS:-0}" \
+    --rdzv-backend c10d \
+    --rdzv-endpoint "${HEAD:?the host name of one node}:${PORT:-29400}" \
+    --rdzv-id "${JOB:-training}" \
+    --signals-to-handle SIGTERM,SIGUSR1,SIGINT,SIGHUP,SIGQUIT \
+    "$@"
