@@ -1,10 +1,16 @@
 """Helpers that tests and the scripts in on_ranks/ share. It does not need pytest."""
 
 import json
+import tempfile
+from argparse import Namespace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+
+from fsdp2_cookbook.kit.data_files import find_data
+from fsdp2_cookbook.kit.token_cache import cached_tokens, mapped_rows
+from fsdp2_cookbook.kit.tokens import BYTE_CODEC
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_RANKS = ROOT / "tests" / "on_ranks"
@@ -13,6 +19,15 @@ ON_RANKS = ROOT / "tests" / "on_ranks"
 def metrics_of(folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def rows_from(data, codec=BYTE_CODEC, **settings):
+    """What a pipeline makes of ``--data``, and its warnings."""
+    usual = {"seq_len": 64, "text_field": None, "dialogues": True, "compile": False}
+    with tempfile.TemporaryDirectory() as out:
+        args = Namespace(out=Path(out), **usual | settings)
+        folder, index = cached_tokens(find_data([str(data)], ["train"]), codec, args)
+        return mapped_rows(folder, args), index["warnings"]
 
 
 def weights_in(folder):

@@ -1,28 +1,55 @@
-"""Reading files, packing tokens, and cutting batches."""
+"""Reading users' files, in every form, into tokens."""
 
+import csv
+import gzip
 import io
 import json
+from argparse import Namespace
 
-import numpy as np
+import datasets
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import rows_from
 
-from fsdp2_cookbook.kit import documents
-from fsdp2_cookbook.kit.batches import MASKED, Rows, rows_of_step, split_rows
-from fsdp2_cookbook.kit.embedded import embedded_text
+from fsdp2_cookbook.kit import documents, records, text_files, token_cache
+from fsdp2_cookbook.kit.data_files import find_data
 from fsdp2_cookbook.kit.errors import UserError
-from fsdp2_cookbook.kit.tokens import BYTE_CODEC, write_tokens
+from fsdp2_cookbook.kit.tokens import BYTE_CODEC
 
-TEXTS = ["Grüße,\nworld\u2028again", "second 文"]
+TEXTS = ['Grüße,\n"world";\u2028again', "second 文"]
+TOKENS = [token for text in TEXTS for token in (*text.encode(), 256)]
+OBJECTS = [{"id": number, "Text": text} for number, text in enumerate(TEXTS)]
 RECORDS = "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
 
 
-def tokens_of(path, content):
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    file = io.BytesIO()
-    write_tokens([path], BYTE_CODEC, file)
-    return np.frombuffer(file.getvalue(), np.uint32).tolist()
+def as_csv(rows, delimiter=","):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return file.getvalue()
+
+
+TABLE = [("id", " TEXT"), *enumerate(TEXTS)]
+FORMS = {
+    "a.jsonl": RECORDS,
+    "A.JSON": RECORDS,
+    "records.txt": RECORDS,
+    "array.json": json.dumps(OBJECTS, ensure_ascii=False),
+    "indented.json": json.dumps(OBJECTS, indent=2),
+    "jq.json": "\n".join(json.dumps(one, indent=2) for one in OBJECTS),
+    "comma.csv": as_csv(TABLE),
+    "semicolon.csv": as_csv(TABLE, ";"),
+    "excel.csv": "sep=;\n" + as_csv(TABLE, ";"),
+    "one-column.csv": as_csv(row[1:] for row in TABLE),
+    "a.tsv": as_csv(TABLE, "\t"),
+}
+
+
+def tokens_of(path, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return rows_from(path, **settings)[0].tokens.tolist()
 
 
 SAVED_AS = {
@@ -33,6 +60,8 @@ SAVED_AS = {
     "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "UTF-16 in gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "no last line end": lambda text: text.rstrip(),
     "blank lines around": lambda text: f"\n \n{text}\n\n",
 }
@@ -40,33 +69,129 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_file_as_people_save_it_gives_the_same_tokens(form, tmp_path):
-    first, second = ([*text.encode(), 256] for text in TEXTS)
-    assert tokens_of(tmp_path / "a.txt", SAVED_AS[form](TEXTS[0] + "\n")) == first
-    for name in ("a.jsonl", "A.JSON", "records.txt"):
-        assert tokens_of(tmp_path / name, SAVED_AS[form](RECORDS)) == first + second
+    plain = tokens_of(tmp_path / "a.txt", SAVED_AS[form](TEXTS[0] + "\n"))
+    assert plain == [*TEXTS[0].encode(), 256]
+    for name, content in FORMS.items():
+        path = tmp_path / (name + ".gz" * ("gzip" in form))
+        assert tokens_of(path, SAVED_AS[form](content)) == TOKENS, name
+
+
+def test_parquet_and_saved_datasets(tmp_path):
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), path)
+    assert tokens_of(path) == TOKENS
+    assert (
+        tokens_of(tmp_path / "b.parquet.gz", gzip.compress(path.read_bytes())) == TOKENS
+    )
+    train = datasets.Dataset.from_list(OBJECTS)
+    splits = datasets.DatasetDict(test=train.select([1]), train=train)
+    splits.save_to_disk(tmp_path / "saved")
+    assert (
+        tokens_of(tmp_path / "saved") == tokens_of(tmp_path / "saved/train") == TOKENS
+    )
+    (held_out,) = find_data([str(tmp_path / "saved")], ["validation", "test"])
+    assert held_out.parent.name == "test"
+
+
+def test_a_dataset_by_name(tmp_path, monkeypatch):
+    """The hub is stood in for by a folder; the rest is the datasets library's."""
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/train.jsonl").write_text(RECORDS, encoding="utf-8")
+    asked, load = [], datasets.load_dataset
+
+    def from_folder(*names):
+        asked.append(names)
+        return load(str(tmp_path / "hub"), cache_dir=str(tmp_path / "cache"))
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    assert tokens_of("owner/name") == tokens_of("owner/name:small:train") == TOKENS
+    assert asked == [("owner/name",), ("owner/name", "small")]
+    with pytest.raises(UserError, match="has no dev split: train"):
+        tokens_of("owner/name:dev")
+
+
+def test_folders_and_globs_go_by_name_and_leave_out_what_is_no_data(tmp_path, capsys):
+    names = (
+        "b.txt",
+        "a/[c].md",
+        "README.md",
+        ".hidden.txt",
+        "a.png",
+        "run/metrics.jsonl",
+    )
+    for name in (*names, "run/.run-lock"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name[0])
+    assert tokens_of(tmp_path) == [*b"a", 256, *b"b", 256]
+    assert "left out 2 file(s)" in capsys.readouterr().out
+    assert tokens_of(tmp_path / "*.txt") == [*b"b", 256]
+    assert tokens_of(tmp_path / "a/**") == [*b"a", 256]
+    with pytest.raises(UserError, match="no such file, folder or match"):
+        tokens_of(tmp_path / "*.csv")
+
+
+def test_text_field_names_the_field(tmp_path):
+    content = '{"Body": "a", "text": "b", "prompt": "c", "completion": "d"}'
+    assert tokens_of(tmp_path / "a.jsonl", content, text_field="body") == [*b"a", 256]
+
+
+def test_tokens_are_made_once_and_anew_if_a_file_changes(tmp_path, monkeypatch):
+    calls, write = [], token_cache.write_tokens
+    monkeypatch.setattr(
+        token_cache, "write_tokens", lambda *a: calls.append(1) or write(*a)
+    )
+    args = Namespace(out=tmp_path, seq_len=8, text_field=None, dialogues=True)
+    (path := tmp_path / "a.txt").write_text("one")
+    folder, _ = token_cache.cached_tokens([path], BYTE_CODEC, args)
+    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    assert len(calls) == 1
+    (folder / "text.bin").write_bytes(bytes(16))
+    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    path.write_text("other")
+    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    assert len(calls) == 3
+
+
+@given(
+    st.lists(st.text(max_size=30).map(lambda text: {"text": text})), st.integers(1, 9)
+)
+def test_a_json_array_may_be_cut_anywhere(tmp_path_factory, objects, size):
+    path = tmp_path_factory.getbasetemp() / "cut.json"
+    padding = " " * (2 * 65_536 - 20 * size)  # so that the window ends among them
+    path.write_text(f"[{padding}{json.dumps(objects)[1:]}")
+    assert [record for _, record in records.json_values(path)] == objects
 
 
 def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
-    records = '{"id": 1, "Text": "a\\r\\nb"}\n\n{"text": " "}\n\ufeff{"text": "c"}'
-    assert tokens_of(tmp_path / "a.jsonl", records) == [*b"a\nb", 256, *b"c", 256]
-    assert write_tokens([tmp_path / "a.jsonl"], BYTE_CODEC, io.BytesIO()) == 1
+    content = '{"id": 1, "Text": "a\\r\\nb"}\n\n{"text": " "}\n\ufeff{"text": "c"}'
+    assert tokens_of(tmp_path / "a.jsonl", content) == [*b"a\nb", 256, *b"c", 256]
+    (warning,) = rows_from(tmp_path / "a.jsonl")[1]
+    assert "skipped 1 record(s) with no text" in warning and "line 3" in warning
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
-        ("a.jsonl", '{"body": "a"}', "line 1: needs one \"text\" field .* 'body'"),
-        ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "line 1: needs one"),
-        ("a.jsonl", '{"text": null}', "line 1: .* must be a string, not null"),
+        ("a.jsonl", '{"body": "a"}', "line 1: needs a value for \"text\".* 'body'"),
+        ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "line 1: both"),
+        ("a.jsonl", '{"text": 1}', "line 1: .* must be a string, not 1"),
+        ("a.jsonl", '{"prompt": "a"}', "line 1: needs .* It has 'prompt'"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', 'line 1: .* "content"'),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
-        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
-        ("a.json", '[{"text": "a"}]', "line 1: needs an object"),
+        ("a.jsonl", "[" * 100_000, "line 1.*: not valid JSON"),
+        ("a.json", '["a"]', "line 1 .record 1.: needs an object"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,"cut', "line 4: not valid CSV"),
+        ("a.csv", "id,text\n1,a,b", "line 2: 3 fields, and the header has 2"),
+        ("a.csv", "id,body\n1,a", "line 2: needs a value .* 'id', 'body'"),
+        ("a.parquet", "PAR1", "unreadable"),
+        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "a damaged gzip file"),
         ("a.txt", "fine\ncafé".encode("latin-1"), "line 2: not utf-8 text"),
         ("a.txt", "text".encode("utf-16-le"), "line 1: has a NUL"),
         ("a.txt", "text".encode("utf-16")[:-1], "not utf-16 text"),
-        ("a.txt", " \n", "holds no text"),
-        ("a.csv", "text\na", "cannot read .csv"),
+        ("a.txt", " \n", "nothing to learn from"),
+        ("a.zip", "PK", "cannot read .zip"),
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -76,10 +201,20 @@ def test_bad_files_are_named_with_line_and_cause(name, content, message, tmp_pat
 
 
 def test_the_limit_on_a_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "LONGEST_LINE", 10)
+    monkeypatch.setattr(text_files, "LONGEST_RECORD", 10)
     assert len(tokens_of(tmp_path / "a.txt", "x" * 10 + "\n")) == 11
     with pytest.raises(UserError, match="line 2: over 10 characters"):
         tokens_of(tmp_path / "a.txt", "fine\n" + "x" * 11)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')],
+)
+def test_a_record_over_the_limit_is_refused_before_its_end(name, start, tmp_path):
+    part = gzip.compress(b"x" * 10_000_000)
+    with pytest.raises(UserError, match="over 16,000,000 characters"):
+        tokens_of(tmp_path / name, gzip.compress(start.encode()) + part * 9 + b"damage")
 
 
 @given(st.text("ab \n", max_size=60))
@@ -89,36 +224,3 @@ def test_pieces_lose_nothing_inside_a_document(text):
         patch.setattr(documents, "PIECE_LENGTH", 7)
         pieces = list(documents.in_pieces(f"\n{text}\n \n".splitlines(keepends=True)))
     assert "".join(pieces) == text and max(map(len, pieces)) <= 7
-
-
-@given(st.integers(2, 200), st.integers(1, 20), st.integers(1, 9))
-def test_over_the_ranks_each_token_is_a_target_once(count, length, ranks):
-    rows = Rows(np.arange(count), length)
-    shares = np.stack([rows.share(range(len(rows)), r, ranks) for r in range(ranks)])
-    inputs, targets = shares[:, 0], shares[:, 1]
-    real = targets != MASKED
-    assert sorted(targets[real]) == list(range(1, count))
-    assert (inputs[real] + 1 == targets[real]).all()
-    assert rows.count_targets(range(len(rows))) == count - 1
-
-
-@given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 5))
-def test_each_epoch_has_every_row_once(rows, batch, seed):
-    order = [r for s in range(1, 61) for r in rows_of_step(s, rows, batch, seed)]
-    assert sorted(order[:rows]) == sorted(order[rows : 2 * rows]) == list(range(rows))
-
-
-@given(st.integers(1, 30), st.integers(0, 9000))
-def test_held_out_tokens_are_not_trained_on(length, extra):
-    tokens = np.arange(2 * (length + 1) + extra)
-    train, held_out = split_rows(tokens, length)
-    assert [*train.tokens, *held_out.tokens] == [*tokens]
-    assert len(train) >= 1 and 1 <= len(held_out) <= 256
-
-
-def test_the_embedded_text_does_not_leak_into_its_held_out_part():
-    words = embedded_text().split()
-    cut = len(words) * 19 // 20
-    runs = [tuple(words[at : at + 12]) for at in range(len(words) - 12)]
-    seen = set(runs[: cut - 12])
-    assert sum(run in seen for run in runs[cut:]) < 0.05 * len(runs[cut:])
