@@ -23,7 +23,9 @@ TRAFFIC = "--replicas=2 --accumulate=deferred"
 
 def assert_same_curves(folder, expected):
     for key in ("loss", "grad_norm", "eval_loss"):
-        ours, theirs = ([m.get(key) for m in metrics_of(f)] for f in (folder, expected))
+        ours, theirs = (
+            [m.get(key, 0) for m in metrics_of(f)] for f in (folder, expected)
+        )
         assert ours == pytest.approx(theirs, rel=1e-4), key
 
 

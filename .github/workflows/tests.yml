@@ -32,5 +32,7 @@ jobs:
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - name: Allow the network namespaces of the two-node test
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make install ${{ matrix.install }}
       - run: make ${{ matrix.target }} STRICT=1

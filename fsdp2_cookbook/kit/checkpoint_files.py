@@ -93,7 +93,7 @@ def newest_sound_step(run: Run) -> int:
     return 0
 
 
-def clear_after(run: Run, step: int) -> None:
+def restart_from(run: Run, step: int) -> None:
     """Remove what was cut short. Set damaged checkpoints aside, for a person."""
     for pattern in ("checkpoints/step-*.partial", "model.partial", "adapter.partial"):
         for path in run.args.out.glob(pattern):
@@ -101,3 +101,4 @@ def clear_after(run: Run, step: int) -> None:
     for later in (saved for saved in saved_steps(run) if saved > step):
         folder = checkpoint_folder(run, later)
         folder.rename(folder.with_suffix(f".{run.mark}.damaged"))
+    run.describe(step)

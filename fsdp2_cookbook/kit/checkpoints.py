@@ -13,11 +13,11 @@ import torch.distributed.checkpoint as dcp
 
 from .checkpoint_files import (
     checkpoint_folder,
-    clear_after,
     commit_checkpoint,
     my_checksums,
     newest_sound_step,
     partial_folder,
+    restart_from,
 )
 from .errors import UserError
 from .guard import long_wait
@@ -72,7 +72,7 @@ class Checkpoints:
                 show(f"--precision changes from {before['precision']}")
             if left and (before["steps"], before["lr"]) != (args.steps, args.lr):
                 show(schedule_change(step, before, vars(args)))
-        on_first_rank(lambda: (clear_after(run, step), run.describe(step)))
+        on_first_rank(lambda: restart_from(run, step))
         self.signals = catch_stop_signals()
         return step
 

@@ -63,7 +63,8 @@ def files_below(folder: Path, splits: Sequence[str]) -> list[Path]:
             return [folder / part["filename"] for part in parts["_data_files"]]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{index} is damaged ({error!r})") from error
-    found, skipped = [], []
+    found: list[Path] = []
+    skipped: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         if LOCK_NAME in names:  # a run's own files are not its data
             names, folders[:] = [], []

@@ -16,6 +16,12 @@ DIALOGUE_FIELDS = ("messages", "prompt", "completion")
 
 
 @dataclass(frozen=True)
+class PlainText:
+    where: str
+    pieces: Iterator[str]
+
+
+@dataclass(frozen=True)
 class Dialogue:
     where: str
     turns: list[dict[str, str]]  # each with a role and a content
@@ -25,12 +31,12 @@ class Dialogue:
 
 def read_documents(
     path: Path, text_field: str | None = None, dialogues: bool = True
-) -> Iterator[Iterator[str] | Dialogue]:
+) -> Iterator[PlainText | Dialogue]:
     """A text file is one document, and so is each record. Text comes in pieces."""
     fields = [plain_name(text_field)] if text_field else ["text", *DIALOGUE_FIELDS]
     records = read_records(path, fields)
     if records is None:
-        yield in_pieces(line for _, line in numbered_lines(path))
+        yield PlainText(str(path), in_pieces(line for _, line in numbered_lines(path)))
         return
     for where, record in records:
         if not isinstance(record, dict):
@@ -47,7 +53,7 @@ def read_documents(
                 f'{where}: needs a value for "{name}"{others}. It has '
                 f"{', '.join(map(repr, found)) or 'none'}; --text-field names another."
             )
-        yield in_pieces([as_text(text, name, where)])
+        yield PlainText(where, in_pieces([as_text(text, name, where)]))
 
 
 def field_of(record: dict[str, Any], name: str, where: str) -> Any:

@@ -16,7 +16,8 @@ from .ranks import once_per_node
 from .tokens import CONTEXT, Codec
 
 # Noncharacters, which Unicode keeps out of real text.
-REPLY_MARK, NAME_MARK = "\ufdd0", "\ufdd1"
+REPLY_MARK = "\ufdd0"
+NAME_MARK = "\ufdd1"
 
 
 def open_tokenizer(name: str) -> Any:

@@ -40,7 +40,7 @@ def write_tokens(
                 if isinstance(document, Dialogue):
                     writer.add_dialogue(document)
                 else:
-                    writer.add_text(document, str(path))
+                    writer.add_text(document.pieces, document.where)
             if writer.counts.total() == seen:
                 writer.count("empty", str(path))
         writer.flush()
@@ -97,7 +97,7 @@ def load_data(run: Run, codec: Codec) -> tuple[Rows, Rows]:
     def rows_of(folders: list[Path]) -> tuple[Rows, Rows]:
         train, *held_out = (mapped_rows(folder, args) for folder in folders)
         name = " ".join(args.data or ["the embedded text"])
-        return split_rows(train, *held_out, name=name)
+        return split_rows(train, held_out[0] if held_out else None, name)
 
     def prepare() -> tuple[list[Path], str]:
         kept = set(cache.glob("*"))

@@ -1,0 +1,169 @@
+"""`make bench`: runs the parts that are named, or all, and writes build/bench.json."""
+
+import datetime
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+import torch
+
+from fsdp2_cookbook.runner.machine import cpu_description, gpu_count
+from fsdp2_cookbook.runner.processes import torchrun
+from fsdp2_cookbook.runner.recording import gpu_hardware
+
+HERE = Path(__file__).resolve().parent
+RANKS = gpu_count() or 2
+TARGETS = {
+    "step_vs_ddp": 1.20,
+    "step_vs_default_fsdp2": 0.60,
+    "step_vs_fsdp1": 0.95,
+    "step_vs_fabric": 1.03,
+    "sharded_step_vs_default_fsdp2": 1.00,
+    "sharded_peak_vs_default_fsdp2": 1.00,
+    "load_peak_vs_floor": 1.10,
+    "load_time_vs_best_peer": 1.05,
+    "export_extra_vs_model": 0.35,
+    "save_pause_vs_sync": 0.50,
+    "data_time_100_vs_10_mb": 12.0,
+    "data_peak_100_vs_10_mb": 1.20,
+}
+# Each part gives its contenders' measurements, and for each ratio a value a round.
+Part = tuple[dict[str, Any], dict[str, list[float]]]
+
+
+def run(script: str, scratch: Path, *args: str, ranks: int = RANKS) -> Any:
+    print(f"{script} {' '.join(args)} on {ranks} rank(s)", flush=True)
+    command = [str(HERE / script), "result.json", *args]
+    status, output = torchrun(ranks, command, scratch)
+    if status:
+        sys.exit(output)
+    return json.loads((scratch / "result.json").read_bytes())
+
+
+def divided(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    return [one / other for one, other in zip(ours, theirs, strict=True)]
+
+
+def steps(scratch: Path) -> Part:
+    found = run("steps.py", scratch)
+
+    def ratio(mode: str, peer: str) -> list[float]:
+        return divided(found[f"ours, {mode}"]["seconds"], found[peer]["seconds"])
+
+    fsdp1 = [ratio("deferred", name) for name in found if name.startswith("FSDP1")]
+    fabric = [ratio(mode, f"Fabric, {mode}") for mode in ("deferred", "sharded")]
+    peaks = [found[name]["peak_bytes"] for name in ("ours, sharded", "FSDP2 defaults")]
+    return found, {
+        "step_vs_ddp": ratio("deferred", "DDP"),
+        "step_vs_default_fsdp2": ratio("deferred", "FSDP2 defaults"),
+        "step_vs_fsdp1": max(fsdp1, key=median),
+        "step_vs_fabric": max(fabric, key=median),
+        "sharded_step_vs_default_fsdp2": ratio("sharded", "FSDP2 defaults"),
+        "sharded_peak_vs_default_fsdp2": [peaks[0] / peaks[1]],
+    }
+
+
+def in_turns(launches: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """Three fresh processes of each, with their measurements as lists."""
+    rounds = [{name: start() for name, start in launches.items()} for _ in range(3)]
+    return {
+        name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]}
+        for name in launches
+    }
+
+
+def loads(scratch: Path) -> Part:
+    def launch(way: str, ranks: int = RANKS) -> Callable[[], Any]:
+        return lambda: run("loads.py", scratch, way, ranks=ranks)
+
+    peers = "broadcast", "DCP's reader", "transformers"
+    launches = {way: launch(way) for way in ("ours", *peers)}
+    launches |= {
+        f"ours, {ranks} ranks": launch("ours", ranks)
+        for ranks in (2, 4)
+        if ranks != RANKS and ranks <= (gpu_count() or 4)
+    }
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # a freed tensor goes back at once
+    found = in_turns(launches)
+    del os.environ["MALLOC_MMAP_THRESHOLD_"]
+    losses = [loss for one in found.values() for loss in one["loss"]]
+    assert max(losses) - min(losses) < 1e-4, losses
+
+    def worst(key: str) -> list[float]:
+        ours = [one for name, one in found.items() if name.startswith("ours")]
+        return max((divided(one[key], one["model_bytes"]) for one in ours), key=median)
+
+    best = min((found[peer]["seconds"] for peer in peers), key=median)
+    return found, {
+        "load_peak_vs_floor": worst("peak_bytes"),
+        "load_time_vs_best_peer": divided(found["ours"]["seconds"], best),
+        "export_extra_vs_model": worst("export_bytes"),
+    }
+
+
+def saves(scratch: Path) -> Part:
+    found = run("saves.py", scratch)
+    idle = found.pop("no save")["total"]
+    for one in found.values():
+        one["lost_seconds"] = [
+            a - b for a, b in zip(one.pop("total"), idle, strict=True)
+        ]
+    pauses = found["ours"]["seconds"], found["dcp.save"]["seconds"]
+    return found, {"save_pause_vs_sync": divided(*pauses)}
+
+
+def data(scratch: Path) -> Part:
+    def launch(size: str) -> Callable[[], Any]:
+        return lambda: run("tokenising.py", scratch, size, ranks=1)
+
+    found = in_turns({f"{size} MB": launch(size) for size in ("10", "100")})
+    small, large = found.values()
+    return found, {
+        "data_time_100_vs_10_mb": divided(large["seconds"], small["seconds"]),
+        "data_peak_100_vs_10_mb": divided(large["peak_bytes"], small["peak_bytes"]),
+    }
+
+
+def main(names: list[str]) -> None:
+    parts = {part.__name__: part for part in (steps, loads, saves, data)}
+    if unknown := set(names) - parts.keys():
+        sys.exit(f"error: {min(unknown)} is none of {', '.join(parts)}")
+    hardware = f"{RANKS} CPU ranks over gloo ({cpu_description()})"
+    if gpu_count():
+        hardware = gpu_hardware(RANKS, torch.cuda.get_device_name())
+    packages = "torch", "transformers", "lightning"
+    measured, rounds = {}, {}
+    for name in names or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            measured[name], ratios = parts[name](Path(scratch))
+        rounds |= ratios
+    report = {
+        "format_version": 1,
+        "date": datetime.date.today().isoformat(),
+        "hardware": hardware,
+        "versions": {name: metadata.version(name) for name in packages},
+        "ratios": {key: median(values) for key, values in rounds.items()},
+        "quartiles": {k: quantiles(v)[::2] for k, v in rounds.items() if len(v) > 1},
+        "targets": {key: TARGETS[key] for key in rounds},
+        "measured": measured,
+    }
+    path = HERE.parent / "build" / "bench.json"
+    path.parent.mkdir(exist_ok=True)
+    short = json.loads(
+        json.dumps(report), parse_float=lambda x: float(f"{float(x):.5g}")
+    )
+    path.write_text(json.dumps(short) + "\n")
+    print(hardware)
+    for key, values in rounds.items():
+        verdict = "met" if median(values) <= TARGETS[key] else "MISSED"
+        print(f"{key:31}{median(values):6.3f}  at most {TARGETS[key]:.2f}  {verdict}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
