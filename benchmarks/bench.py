@@ -138,7 +138,8 @@ def main(names: list[str]) -> None:
     if gpu_count():
         hardware = gpu_hardware(RANKS, torch.cuda.get_device_name())
     packages = "torch", "transformers", "lightning"
-    measured, rounds = {}, {}
+    measured = {}
+    rounds: dict[str, list[float]] = {}
     for name in names or parts:
         with tempfile.TemporaryDirectory() as scratch:
             measured[name], ratios = parts[name](Path(scratch))

@@ -106,7 +106,12 @@ def fabric_step(deferred: bool, device: torch.device) -> Step:
 
     ranks, per_node = dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
     strategy = ModelParallelStrategy(parallelize, ranks, 1)
-    fabric = Fabric(device.type, strategy, per_node, ranks // per_node)
+    fabric = Fabric(
+        accelerator=device.type,
+        strategy=strategy,
+        devices=per_node,
+        num_nodes=ranks // per_node,
+    )
     fabric.launch()
     model = fabric.setup(new_model(device))
 

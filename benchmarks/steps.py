@@ -1,4 +1,4 @@
-"""Times the contenders' steps in shuffled rounds, and checks that their losses agree."""
+"""Times the contenders' steps in shuffled rounds, and checks that the losses agree."""
 
 import gc
 import random

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import threading
 import time
 
 from tqdm import tqdm
@@ -11,6 +12,7 @@ class Progress:
     def __init__(self, steps: int, done: int = 0) -> None:
         self.steps, self.done = steps, done
         self.started = self.last_line = time.monotonic()
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill leaks
         self.bar = tqdm(
             total=steps,
             initial=done,
