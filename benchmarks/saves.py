@@ -1,7 +1,9 @@
 """Times the pause for a checkpoint, and all the time that one takes from training."""
 
+import ctypes
 import random
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +43,8 @@ SAVES: dict[str, Callable[[int], None]] = {
 results: dict[str, Any] = {name: {"seconds": [], "total": []} for name in SAVES}
 recipe["train_step"](*work)
 for name, save in SAVES.items():
+    if sys.platform == "linux":  # or memory that the step freed would hide the copy
+        ctypes.CDLL(None).malloc_trim(0)
     with peak_host_memory() as peak:
         save(1)
         checkpoints.finish_saving()

@@ -3,17 +3,27 @@
 Names on the command line pick some checks; their results are merged into the file.
 """
 
+import argparse
 import datetime
 import json
 import os
 import statistics
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
-from support import ON_RANKS, ROOT, doctest_pages, metrics_of
+from support import (
+    ON_RANKS,
+    ROOT,
+    assert_same_run,
+    doctest_pages,
+    metrics_of,
+    signal_at,
+)
 
 from fsdp2_cookbook.runner import doctests
 from fsdp2_cookbook.runner.machine import gpu_count, why_not_runnable
@@ -26,9 +36,25 @@ from fsdp2_cookbook.runner.recording import (
     gpu_hardware,
     make_recording,
 )
+from fsdp2_cookbook.runner.standalone import copy_recipe
 
 RESULTS = ROOT / "source" / "gpu_results.json"
 ON_CPU = "it ran on CPU ranks"
+BUILDING = threading.Lock()  # transformers changes global state while it builds
+TIMED = ("pretrain", "finetune", "speed")  # their speed is reported, so they run alone
+RESUMED = {
+    "resume": ("pretrain", ""),
+    "resume_offload": ("pretrain", "--precision=fp16 --cpu-offload"),
+    "resume_compiled": (
+        "pretrain",
+        "--compile --activation-checkpointing --accumulate=deferred",
+    ),
+    "resume_finetune": (
+        "finetune",
+        "--lr=1e-2 --precision=fp16 --activation-checkpointing",
+    ),
+    "resume_lora": ("finetune", "--lr=1e-2 --lora-rank=4 --cpu-offload --tensorboard"),
+}
 
 
 class Skipped(Exception):
@@ -66,11 +92,12 @@ def check_doctests(ranks, scratch):
 
 
 def tiny_checkpoints(scratch):
-    try:
-        from architectures import ARCHITECTURES, save_tiny
-    except ImportError as error:
-        raise Skipped(f"{error.name} is not installed") from None
-    return [save_tiny(kind, scratch / kind) for kind in ARCHITECTURES]
+    with BUILDING:
+        try:
+            from architectures import ARCHITECTURES, save_tiny
+        except ImportError as error:
+            raise Skipped(f"{error.name} is not installed") from None
+        return [save_tiny(kind, scratch / kind) for kind in ARCHITECTURES]
 
 
 def check_architectures(ranks, scratch):
@@ -89,7 +116,59 @@ def check_precisions(ranks, scratch):
     assert all(abs(run[-1] / losses[0][-1] - 1) < 0.05 for run in losses), losses
 
 
-def main(names):
+def check_resume(name, flags, ranks, scratch):
+    """Stopped by a signal and resumed, it equals an unbroken run bit for bit."""
+    flags = [*flags.split(), "--steps=6", "--seq-len=32", "--micro-batch=2"]
+    if name == "finetune":
+        flags.append(f"--model={tiny_checkpoints(scratch)[1]}")
+        config = scratch / "gpt2/config.json"
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"resid_pdrop": 0.2})
+        )
+    script = copy_recipe(find_recipe(name), scratch)
+    stopping = script.with_name("stopping.py")
+    stopping.write_text(script.read_text().replace(*signal_at(3)))
+    run_on_gpus(ranks, [script, *flags, "--deterministic", "--out=unbroken"], scratch)
+    _, output = torchrun(
+        ranks, [str(stopping), *flags, "--deterministic", "--out=out"], scratch
+    )
+    assert "stopped at step 3" in output, output
+    run_on_gpus(ranks, [script, *flags, "--deterministic", "--out=out"], scratch)
+    assert_same_run(scratch / "out", scratch / "unbroken")
+    first, *_, last = metrics_of(scratch / "out")
+    assert last["eval_loss"] < first["eval_loss"]
+    return {"flags": flags[: flags.index("--steps=6")]}
+
+
+def check_speed(ranks, scratch):
+    """A model large enough to keep a GPU busy."""
+    flags = "--size=1B", "--seq-len=2048", f"--global-batch={16 * ranks}", "--compile"
+    script = copy_recipe(find_recipe("pretrain"), scratch)
+    command = [script, *flags, "--steps=12", "--out=out"]
+    if torch.cuda.get_device_properties(0).total_memory < 70e9:
+        raise Skipped("it needs GPUs of 80 GB")
+    run_on_gpus(ranks, command, scratch)
+    lines = metrics_of(scratch / "out")[1:]
+    return {
+        "flags": flags,
+        "tokens_per_s": median_speed(scratch / "out"),
+        "mfu": round(statistics.median(line.get("mfu", 0) for line in lines), 3),
+        "allocated_bytes": lines[-1]["peak_memory_bytes"],
+    }
+
+
+def result_of(check, ranks):
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            return {"result": "passed", **(check(ranks, Path(scratch)) or {})}
+    except Skipped as reason:
+        return {"result": "skipped", "reason": str(reason)}
+    except (AssertionError, RecipeFailed) as error:
+        print(error, file=sys.stderr)
+        return {"result": "failed", "reason": ON_CPU if str(error) == ON_CPU else ""}
+
+
+def main(names, jobs=1):
     ranks = gpu_count()
     if not ranks:
         sys.exit("error: torch finds no GPU here, and this never falls back to the CPU")
@@ -97,6 +176,9 @@ def main(names):
     checks["doctests"] = check_doctests
     checks["architectures"] = check_architectures
     checks["precisions"] = check_precisions
+    for label, (name, flags) in RESUMED.items():
+        checks[label] = partial(check_resume, name, flags)
+    checks["speed"] = check_speed
     if unknown := set(names) - checks.keys():
         sys.exit(f"error: there is no check called {min(unknown)}")
 
@@ -110,22 +192,15 @@ def main(names):
     earlier = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}
     if all(earlier.get(key) == report[key] for key in ("hardware", "torch")):
         report["checks"] = earlier["checks"]
-    for name in names or checks:
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                details = checks[name](ranks, Path(scratch)) or {}
-            result = {"result": "passed", **details}
-        except Skipped as reason:
-            result = {"result": "skipped", "reason": str(reason)}
-        except (AssertionError, RecipeFailed) as error:
-            print(error, file=sys.stderr)
-            result = {
-                "result": "failed",
-                "reason": ON_CPU if str(error) == ON_CPU else "",
-            }
-        print(name, json.dumps(result), flush=True)
-        report["checks"][name] = result
-        RESULTS.write_text(json.dumps(report, indent=1) + "\n")
+    names = names or list(checks)
+    together = [name for name in names if name not in TIMED]
+    for some, workers in ((together, jobs), ([n for n in names if n in TIMED], 1)):
+        with ThreadPoolExecutor(workers) as pool:
+            results = pool.map(lambda name: result_of(checks[name], ranks), some)
+            for name, result in zip(some, results, strict=True):
+                print(name, json.dumps(result), flush=True)
+                report["checks"][name] = result
+                RESULTS.write_text(json.dumps(report, indent=1) + "\n")
     if failed := [n for n, c in report["checks"].items() if c["result"] == "failed"]:
         sys.exit(f"failed: {', '.join(failed)}")
 
@@ -134,4 +209,7 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.pathsep.join(
         [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
     )
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--jobs", type=int, default=1, help="checks to run at once")
+    main(**vars(parser.parse_args()))

@@ -106,8 +106,14 @@ class WhatRanWhere(Generated):
 
 def describe(check: dict[str, Any]) -> str:
     parts = [check["result"], check.get("reason"), *check.get("not_exercised", [])]
+    if check.get("flags"):
+        parts.append(f"`{' '.join(check['flags'])}`")
     if check.get("tokens_per_s"):
         parts.append(f"{check['tokens_per_s']:,.0f} tokens/s")
+    if check.get("mfu"):
+        parts.append(f"MFU {check['mfu']:.1%}")
+    if check.get("allocated_bytes"):
+        parts.append(f"{check['allocated_bytes'] / 2**30:.1f} GiB allocated")
     if check.get("gpu_memory_bytes"):
         parts.append(f"{check['gpu_memory_bytes'] / 2**20:,.0f} MiB reserved")
     return "; ".join(" ".join(part.replace("|", "/").split()) for part in parts if part)
