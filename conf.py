@@ -21,6 +21,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
     "gallery",
     "directives",
+    "benchmark_tables",
 ]
 exclude_patterns = ["**/*.ipynb", "**sg_execution_times.rst"]
 myst_enable_extensions = ["colon_fence"]
