@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import random
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -71,7 +72,8 @@ def steps(scratch: Path) -> Part:
 
 def in_turns(launches: dict[str, Callable[[], Any]]) -> dict[str, Any]:
     """Three fresh processes of each, with their measurements as lists."""
-    rounds = [{name: start() for name, start in launches.items()} for _ in range(3)]
+    orders = [random.Random(n).sample(list(launches), len(launches)) for n in range(3)]
+    rounds = [{name: launches[name]() for name in order} for order in orders]
     return {
         name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]}
         for name in launches

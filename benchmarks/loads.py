@@ -84,6 +84,8 @@ if not large.exists():
     on_first_rank(lambda: transformers.ByT5Tokenizer().save_pretrained(large))
 load(small)  # so that lazy imports are not counted
 gc.collect()
+# A virtual machine is slow to hand out pages that it has not used lately.
+torch.ones(400_000_000 // mesh.size(), device="cpu")
 started = when_all_are_done()
 model = load(large)
 result = {"seconds": when_all_are_done() - started}

@@ -59,18 +59,7 @@ def wait_for_step(out, step):
 
 
 def why_no_namespaces():
-    command = [
-        "unshare",
-        "-rnmu",
-        "ip",
-        "link",
-        "add",
-        "a",
-        "type",
-        "veth",
-        "peer",
-        "b",
-    ]
+    command = ["unshare", "-rnmu", "ip", "link", "add", "type", "veth"]
     try:
         subprocess.run(command, env=ENVIRONMENT, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):

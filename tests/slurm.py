@@ -60,9 +60,9 @@ def output_of(*command):
 def start_slurm(here):
     socket.sethostname("node0")
     use_hosts(here, {"node0": "10.0.0.1"})
-    for change in ("link add a type veth peer b", "address add 10.0.0.1/24 dev a"):
+    for change in ("link add type veth", "address add 10.0.0.1/24 dev veth0"):
         subprocess.run(["ip", *change.split()], check=True)
-    subprocess.run(["ip", "link", "set", "a", "up"], check=True)
+    subprocess.run(["ip", "link", "set", "veth0", "up"], check=True)
     (here / "slurm.conf").write_text(CONFIG.format(here=here))
     (here / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     os.environ |= {"SLURM_CONF": str(here / "slurm.conf"), "RANKS_PER_NODE": "2"}

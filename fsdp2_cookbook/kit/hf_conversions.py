@@ -8,13 +8,18 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 
+def note_conversions(model: Any) -> None:
+    """Call it before sharding: the tables go by class names, which FSDP2 changes."""
+    model.conversion_rules = get_model_conversion_mapping(model)
+
+
 def needs_conversion(
     model: Any, keys: Collection[str], unused: Collection[str]
 ) -> bool:
     """Whether from_pretrained would rework a stored tensor, or rename an unused one."""
     return any(
         rule.rename_source_key(key)[1] is not None
-        for rule in get_model_conversion_mapping(model)
+        for rule in model.conversion_rules
         for key in (keys if isinstance(rule, WeightConverter) else unused)
     )
 

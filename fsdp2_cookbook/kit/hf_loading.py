@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .errors import UserError
 from .export import my_part
 from .hf_conversions import needs_conversion
-from .hf_source import Source, build_on_meta
+from .hf_source import Source
 from .lora import base_state
 from .ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
 
@@ -61,7 +61,7 @@ def stored_keys(names: Iterable[str], source: Source, prefix: str) -> list[str]:
 
 
 def unused_keys(model: Any, source: Source) -> set[str]:
-    used = stored_keys(model.state_dict(), source, model.base_model_prefix)
+    used = stored_keys(base_state(model), source, model.base_model_prefix)
     return source.stored.keys() - set(used)
 
 
@@ -100,14 +100,14 @@ def load_pretrained(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer.to(device))
 
-    twin = build_on_meta(source)  # transformers does not know FSDP2's subclasses
+    unused = unused_keys(model, source)
     if any(tensor.file.suffix == ".bin" for tensor in source.stored.values()):
         broadcast_on_each_node(model, source, device, "it is a .bin checkpoint")
-    elif needs_conversion(twin, source.stored, unused_keys(twin, source)):
+    elif needs_conversion(model, source.stored, unused):
         broadcast_on_each_node(model, source, device, "transformers converts its keys")
     else:
         on_some_ranks(True, lambda: read_own_rows(model, source))
-        warn_of_unused(model, unused_keys(twin, source))
+        warn_of_unused(model, unused)
 
 
 def warn_of_unused(model: Any, keys: Iterable[str]) -> None:

@@ -14,8 +14,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .errors import UserError, explaining
 from .export import SAFETENSORS_DTYPES
+from .hf_conversions import note_conversions
 from .hf_tokenizer import tokenizer_codec
-from .hub import model_folder
+from .hub import find_model
 from .ranks import once_per_node
 from .tokens import Codec
 
@@ -42,16 +43,17 @@ class Source:
 
 def open_source(name: str, remote_code: bool = False) -> Source:
     transformers.logging.disable_progress_bar()
-    folder = model_folder(name, remote_code)
 
-    def inspect() -> dict[str, StoredTensor]:
+    def inspect() -> Source:
+        folder = find_model(name, remote_code)
         config = Source(folder, remote_code, {}).read(transformers.AutoConfig)
         if getattr(config, "quantization_config", None):
             raise UserError(f"{name} is quantised. Name its unquantised original.")
         files = weight_files(folder)
-        return {key: one for file in files for key, one in tensors_of(file).items()}
+        stored = {key: one for file in files for key, one in tensors_of(file).items()}
+        return Source(folder, remote_code, stored)
 
-    return Source(folder, remote_code, once_per_node(inspect))
+    return once_per_node(inspect)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -102,9 +104,11 @@ def build_on_meta(source: Source) -> Any:
         explaining(f"{source.folder} is not a causal language model"),
         register_module_parameter_registration_hook(to_meta),
     ):
-        return transformers.AutoModelForCausalLM.from_config(
+        model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=source.remote_code
         )
+    note_conversions(model)
+    return model
 
 
 def auxiliary_weight(model: Any) -> float:
