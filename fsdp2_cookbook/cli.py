@@ -41,6 +41,17 @@ def build_parser() -> argparse.ArgumentParser:
         "folder", nargs="?", type=Path, default=".", metavar="DIR", help="default: here"
     )
     copy.add_argument("--force", action="store_true", help="overwrite existing files")
+
+    migrate = commands.add_parser(
+        "migrate",
+        help="move FSDP1 code or an Accelerate config to FSDP2",
+        description="Print the diff that moves PATH to FSDP2. None of its code is run.",
+        epilog="Status: 0 fully migrated, 1 something needs a person, 2 unreadable.",
+    )
+    migrate.add_argument(
+        "path", type=Path, metavar="PATH", help="a Python or YAML file, or a folder"
+    )
+    migrate.add_argument("--write", action="store_true", help="apply the diff")
     return parser
 
 
@@ -60,6 +71,10 @@ def main() -> None:
                 print(f"{recipe.name:{width}}  {recipe.purpose}")
         elif args.command == "run":
             run_recipe(find_recipe(args.name), args.ranks, theirs)
+        elif args.command == "migrate":
+            from .migrate.command import migrate  # libcst is slow to import
+
+            sys.exit(migrate(args.path, args.write))
         else:
             recipe = find_recipe(args.name)
             script = copy_recipe(recipe, args.folder, args.force)
