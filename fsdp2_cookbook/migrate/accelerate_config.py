@@ -1,4 +1,4 @@
-"""Takes an Accelerate config from FSDP version 1 to 2, changing only the lines concerned."""
+"""Takes an Accelerate config from FSDP version 1 to 2, line by line."""
 
 import re
 from typing import Any
@@ -84,7 +84,7 @@ def migrate_accelerate(text: str) -> Result:
         return Result(text, marks)
     top, *others = list(YAML().load_all(text)) or [None]
     fsdp: Any = top.get("fsdp_config") if isinstance(top, dict) and not others else None
-    if not isinstance(fsdp, dict) or not fsdp or top.get("distributed_type") != "FSDP":
+    if not hasattr(fsdp, "keys") or not fsdp or top.get("distributed_type") != "FSDP":
         return Result(text)
     config = Config(text, top)
     if config.get("version") == "2":
@@ -184,13 +184,19 @@ def check_behaviour(config: Config) -> None:
             "version 2 has no local state dict. Use SHARDED_STATE_DICT.",
         )
     if config.get("activation_checkpointing") == "TRUE":
-        reason = "version 2 recomputes without the RNG state, so a model with dropout gets wrong gradients."
+        reason = (
+            "version 2 recomputes without the RNG state, so a model with dropout "
+            "gets wrong gradients."
+        )
         config.mark("activation_checkpointing", reason)
     if (
         config.get("cpu_ram_efficient_loading") == "FALSE"
         and config.get("sync_module_states") != "FALSE"
     ):
-        reason = "rank 0's weights are now broadcast only if this is true. Else seed every rank alike."
+        reason = (
+            "rank 0's weights are now broadcast only if this is true. Else seed "
+            "every rank alike."
+        )
         config.mark("cpu_ram_efficient_loading", reason)
     if config.get("auto_wrap_policy") == "SIZE_BASED_WRAP":
         config.note(

@@ -120,7 +120,8 @@ def why_unreadable(error: Exception) -> str:
         return f"{error.editor_line}: error: it does not parse as Python"
     if isinstance(error, YAMLError):
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        return f"{line}: error: it does not parse as YAML ({getattr(error, 'problem', error)})"
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        return f"{line}: error: it does not parse as YAML ({cause})"
     if isinstance(error, UnicodeDecodeError):
         line = error.object[: error.start].count(b"\n") + 1
         return f"{line}: error: not {error.encoding} text. Save it as UTF-8."

@@ -1,4 +1,4 @@
-"""Collects changes to a file as replacements of its text, so all else stays as it is."""
+"""Collects changes to a file as replacements of its text, so all else stays."""
 
 import re
 from collections.abc import Iterable, Sequence

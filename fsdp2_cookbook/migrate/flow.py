@@ -183,7 +183,7 @@ class Flow:
         owner = file.parents.get(file.parents[function])
         order = order[isinstance(owner, cst.ClassDef) :]
         names = {function.name.value, last_name(getattr(owner, "name", function))}
-        found = []
+        found: list[Any] = []
         for call in file.all(cst.Call):
             if last_name(call.func) in names and self.function_called(call) is function:
                 given = [
@@ -194,5 +194,5 @@ class Flow:
                 ]
                 if any(arg.star for arg in call.args) or not (given or param.default):
                     return ()
-                found += given or [param.default]
+                found.extend(given or filter(None, [param.default]))
         return found

@@ -128,9 +128,9 @@ def $load_full_model_state(model, state_dict, strict=True):
     sliced = dict(state_dict)
     for name, own in model.state_dict().items():
         if isinstance(own, $DTensor) and name in sliced:
-            sliced[name] = $distribute_tensor(
-                sliced[name].detach(), own.device_mesh, own.placements, src_data_rank=None
-            )
+            layout = own.device_mesh, own.placements
+            whole = sliced[name].detach()
+            sliced[name] = $distribute_tensor(whole, *layout, src_data_rank=None)
     return model.load_state_dict(sliced, strict=strict)
 
 

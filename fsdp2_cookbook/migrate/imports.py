@@ -21,7 +21,7 @@ def top_imports(file: PythonFile) -> list[Any]:
 
 
 def imported_as(file: PythonFile, target: str) -> str | None:
-    """The name under which the file has imported it, if nothing else takes that name."""
+    """The name under which the file imports it, if nothing else takes that name."""
     for line in top_imports(file):
         node = line.body[-1]
         prefix = (
@@ -77,7 +77,7 @@ def additions(file: PythonFile, needed: Mapping[str, str]) -> dict[int, str]:
                 grouped[module].append(
                     own + f" as {names[name]}" * (names[name] != own)
                 )
-    unit, standard = file.module.default_indent, []
+    unit, standard = file.module.default_indent, list[str]()
     for module, items in sorted(grouped.items()):
         line = f"from {module} import {', '.join(items)}"
         if len(line) > 88:
@@ -100,7 +100,7 @@ def additions(file: PythonFile, needed: Mapping[str, str]) -> dict[int, str]:
 
 
 def places_for_imports(file: PythonFile) -> tuple[int, int, int]:
-    """After the standard library's, after FSDP1's, and after the imports around that."""
+    """After the standard library's, after FSDP1's, and after those around that."""
     body, imports = list(file.module.body), top_imports(file)
     if not imports:
         first: Any = body[file.module.get_docstring() is not None]

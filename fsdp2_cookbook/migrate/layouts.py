@@ -27,7 +27,7 @@ class Layout:
         self.mesh: str | None = None
         self.reshard: str | None = None
         self.device = self.choose_device(model)
-        strategy = given.get("sharding_strategy")
+        strategy: Any = given.get("sharding_strategy")
         fixed = self.fixed_strategy(strategy)
         kinds = {fixed} if fixed else self.name_strategies(strategy)
         if "device_mesh" in given or "process_group" in given:
@@ -141,7 +141,7 @@ class Layout:
         return kinds
 
     def looked_up_name(self, node: Any) -> Any:
-        """``name`` in ``ShardingStrategy[name]`` or ``getattr(ShardingStrategy, name)``."""
+        """The key in ``ShardingStrategy[key]``, or in the same by ``getattr``."""
         file = self.edits.file
         if isinstance(node, cst.Subscript):
             owner, key = node.value, getattr(node.slice[0].slice, "value", None)

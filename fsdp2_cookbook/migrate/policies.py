@@ -46,7 +46,7 @@ def condition_of(edits: Edits, policy: Any, module: str) -> str:
     function, args, trail = unpack_partial(edits, policy)
     edits.spent.update(trail)
     if isinstance(function, cst.Call):
-        function, args = function.func, list(function.args)
+        args, function = list(function.args), function.func
 
     def given(name: str) -> Any:
         return keywords_of(edits, args, name, ENTRY).get(name)

@@ -10,8 +10,8 @@ from .python_file import Unsure, constant
 from .wrapper_calls import arguments_of, unpack_partial
 
 FIELDS = (
-    "param_dtype reduce_dtype buffer_dtype keep_low_precision_grads cast_forward_inputs "
-    "cast_root_forward_inputs"
+    "param_dtype reduce_dtype buffer_dtype keep_low_precision_grads "
+    "cast_forward_inputs cast_root_forward_inputs"
 )
 
 

@@ -68,7 +68,7 @@ def migrate_python(
             and node not in wrappers.values()
             and not is_type(file, node)
         ):
-            reason = "FSDP1's class is subclassed or passed on, and fully_shard is a function."
+            reason = "FSDP1's class is subclassed or passed on here."
             blockers.append(Unsure(node, reason, "module"))
     for call in wrappers:
         try:
@@ -78,8 +78,8 @@ def migrate_python(
     if blockers or (hold and not wrappers):
         reason = "this waits for a model that another file still wraps in FSDP1."
         edits = Edits(file)
-        for doubt in blockers or [Unsure(references[0], reason, "module")]:
-            edits.mark(doubt.node, f"{doubt.reason} {STAYS}", doubt.entry)
+        for one in blockers or [Unsure(references[0], reason, "module")]:
+            edits.mark(one.node, f"{one.reason} {STAYS}", one.entry)
         return Result(
             edits.apply(), sorted(edits.marks.values()), blocked=bool(blockers)
         )

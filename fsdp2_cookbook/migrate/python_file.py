@@ -130,7 +130,8 @@ def is_called(node: Node, file: PythonFile) -> bool:
 def root_of(node: Any, *kinds: type) -> Any:
     """``a`` for ``a.b[0].c``."""
     while isinstance(node, kinds or (cst.Attribute, cst.Subscript)):
-        node = node.value
+        holder: Any = node
+        node = holder.value
     return node
 
 

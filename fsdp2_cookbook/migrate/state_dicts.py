@@ -1,4 +1,4 @@
-"""Rewrites saving and loading, which FSDP1 steers by a mode that FSDP2 does not have."""
+"""Rewrites saving and loading, which FSDP1 steers by a mode that FSDP2 lacks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,9 @@ from .python_file import Unsure, bind, constant, last_name
 
 SETTINGS = "module state_dict_type state_dict_config optim_state_dict_config"
 LOADERS = {  # FSDP1's name: its parameters
-    "optim_state_dict_to_load": "model optim optim_state_dict is_named_optimizer load_directly",
+    "optim_state_dict_to_load": (
+        "model optim optim_state_dict is_named_optimizer load_directly"
+    ),
     "shard_full_optim_state_dict": "optim_state_dict model optim_input optim",
     "scatter_full_optim_state_dict": "optim_state_dict model optim_input optim",
     "flatten_sharded_optim_state_dict": "optim_state_dict model optim",
@@ -185,7 +187,7 @@ class StateDicts:
         if call in self.handled:
             return
         if self.models.may_be_wrapped(owner):
-            reason = "if FSDP2 shards this, its state dict now holds only this rank's shards."
+            reason = "if FSDP2 shards this, its state dict holds one rank's shards."
             raise Unsure(call, reason, "state_dict")
         if self.models.optimizes_wrapped(owner):
             reason = "this is one rank's state, in a layout that old files do not have."
@@ -245,7 +247,7 @@ class StateDicts:
         edits.replace_by_call(places[0], edits.need(function), *args)
 
     def load_of(self, call: Any, name: str) -> Any:
-        """The ``optimizer.load_state_dict`` that takes this call's result, and no more."""
+        """The ``optimizer.load_state_dict`` that alone takes this call's result."""
         file, flow = self.file, self.edits.flow
         for load in file.all(cst.Call):
             if last_name(load.func) != "load_state_dict" or len(load.args) != 1:

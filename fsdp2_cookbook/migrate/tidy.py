@@ -93,6 +93,7 @@ def squeezed(name: str, value: str) -> tuple[str, str]:
 
 def unused_lines(file: PythonFile, spent: Collection[tuple[str, str]]) -> list[Any]:
     found = []
+    node: Any
     for node in (*file.all(cst.Assign), *file.all(cst.AnnAssign)):
         target, *more = [one.target for one in getattr(node, "targets", [node])]
         line = file.parents[node]
@@ -124,9 +125,9 @@ def tidy(text: str, spent: Collection[tuple[str, str]], used: Collection[str]) -
         module = file.text_of(node.module) if getattr(node, "module", None) else ""
         full = f"{module}.{alias.evaluated_name}".strip(".")
         if full.startswith("torch.distributed.fsdp") or full in used:
-            names = (module, alias.evaluated_name) if module else (full, None)
+            name = alias.evaluated_name if module else None
             RemoveImportsVisitor.remove_unused_import(
-                context, *names, alias.evaluated_alias
+                context, module or full, name, alias.evaluated_alias
             )
     return (
         RemoveImportsVisitor(context)

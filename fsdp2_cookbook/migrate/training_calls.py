@@ -1,4 +1,4 @@
-"""Rewrites what a training loop asks of FSDP1: sync, clipping, scaling, whole weights."""
+"""Rewrites what a training loop asks of FSDP1: sync, clipping, scaling, weights."""
 
 import builtins
 from typing import Any
@@ -43,7 +43,7 @@ def rewrite_clipping(edits: Edits, models: Models, call: Any) -> None:
     if file.imported(call.func).startswith("torch.nn.utils"):
         uses = [u for arg in call.args[:1] for u in file.inside(arg, cst.Attribute)]
         if any(models.is_wrapped(use.value) for use in uses):
-            reason = "under FSDP1 this saw one rank's gradients. Now it clips by the global norm."
+            reason = "this clipped by one rank's norm, and now takes the global one."
             raise Unsure(call, reason, "clip_grad_norm_")
         return
     if not isinstance(call.func, cst.Attribute):
@@ -64,7 +64,7 @@ def rewrite_clipping(edits: Edits, models: Models, call: Any) -> None:
     if not isinstance(file.parents[call], cst.Expr):  # the norm is a DTensor now
         edits.replace(call, f"{edits.code(call)}.full_tensor()")
     if "CPUOffloadPolicy" in edits.needed and "gloo" not in file.text:
-        reason = 'offloaded gradients are clipped on the CPU: use backend="cpu:gloo,cuda:nccl".'
+        reason = 'to clip offloaded gradients, use backend="cpu:gloo,cuda:nccl".'
         edits.mark(call, reason, "cpu_offload")
 
 
@@ -87,8 +87,8 @@ def rewrite_summon(edits: Edits, models: Models, call: cst.Call) -> None:
     writes_back = constant(given.get("writeback"), True) is not False
     if doubt := first_doubt(edits, models, edits.file.parents[item].body, writes_back):
         reason = (
-            f"line {edits.file.line(doubt)} may change the weights or run the model, and "
-            "FSDP2 writes nothing back. Edit the shards, or load a state dict."
+            f"line {edits.file.line(doubt)} may change the weights or run the model, "
+            "and FSDP2 writes nothing back. Edit the shards, or load a state dict."
         )
         raise Unsure(call, reason, "summon_full_params")
     options = [
@@ -103,7 +103,7 @@ def rewrite_summon(edits: Edits, models: Models, call: cst.Call) -> None:
 def first_doubt(edits: Edits, models: Models, body: Any, writes_back: bool) -> Any:
     """The first node that may run the model or, with write-back, change a weight."""
     file = edits.file
-    loops = (*file.inside(body, cst.For), *file.inside(body, cst.CompFor))
+    loops: Any = (*file.inside(body, cst.For), *file.inside(body, cst.CompFor))
     targets = [one.target for one in (*loops, *file.inside(body, cst.AssignTarget))]
     local = {
         name.value
@@ -139,6 +139,7 @@ def first_doubt(edits: Edits, models: Models, body: Any, writes_back: bool) -> A
         in_place |= any(last_name(arg.keyword or arg) == "out" for arg in call.args)
         if writes_back and (in_place or is_own or (is_given and not harmless)):
             return call
+    node: Any
     if writes_back:
         for node in (
             *file.inside(body, cst.AssignTarget),

@@ -108,7 +108,7 @@ def only_reads(edits: Edits, use: Any) -> bool:
 
 
 def change_of(edits: Edits, use: Any, names: str, unknown: Unsure) -> dict[str, Any]:
-    """``settings["key"] = value`` or ``settings.update(key=value)``, which then goes."""
+    """``table["key"] = value`` or ``table.update(key=value)``, which then goes."""
     file, parent = edits.file, edits.file.parents[use]
     statement = file.around(use, cst.BaseSmallStatement)
     value = getattr(statement, "value", None)

@@ -14,8 +14,8 @@ from .wrapper_calls import PARAMETERS, arguments_of
 NO_TRANSLATION = {
     "param_init_fn": "nothing calls param_init_fn any more. Shard on the meta device, "
     "call to_empty, then fill every parameter and buffer.",
-    "ignored_modules": "pass these modules' parameters as ignored_params to every call, "
-    "and clip their gradients apart.",
+    "ignored_modules": "pass these modules' parameters as ignored_params to every "
+    "call, and clip their gradients apart.",
     "ignored_states": "pass these as ignored_params to every call, and clip their "
     "gradients apart.",
 }
