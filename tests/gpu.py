@@ -17,11 +17,14 @@ from pathlib import Path
 
 import torch
 from support import (
+    FSDP1_SCRIPTS,
     ON_RANKS,
     ROOT,
     assert_same_run,
     doctest_pages,
     metrics_of,
+    migrated_scripts,
+    reported_values,
     signal_at,
 )
 
@@ -140,6 +143,20 @@ def check_resume(name, flags, ranks, scratch):
     return {"flags": flags[: flags.index("--steps=6")]}
 
 
+def check_migration(ranks, scratch):
+    """The scripts with FSDP1's settings that need a GPU, before and after."""
+    try:
+        folders = FSDP1_SCRIPTS, migrated_scripts(scratch)
+    except ImportError as error:
+        raise Skipped(f"{error.name} is not installed") from None
+    for name in ("gpu_only.py", "transformer_policy.py", "full_checkpoint.py"):
+        runs = [torchrun(ranks, [str(folder / name)], scratch) for folder in folders]
+        assert not any(status for status, _ in runs), runs
+        before, after = (sorted(reported_values(output)) for _, output in runs)
+        assert before
+        torch.testing.assert_close(after, before, rtol=1e-5, atol=0)
+
+
 def check_speed(ranks, scratch):
     """A model large enough to keep a GPU busy."""
     flags = "--size=1B", "--seq-len=2048", f"--global-batch={16 * ranks}", "--compile"
@@ -178,6 +195,7 @@ def main(names, jobs=1):
     checks["precisions"] = check_precisions
     for label, (name, flags) in RESUMED.items():
         checks[label] = partial(check_resume, name, flags)
+    checks["migration"] = check_migration
     checks["speed"] = check_speed
     if unknown := set(names) - checks.keys():
         sys.exit(f"error: there is no check called {min(unknown)}")

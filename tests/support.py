@@ -1,6 +1,8 @@
 """Helpers that tests and the scripts in on_ranks/ share. It does not need pytest."""
 
 import json
+import re
+import shutil
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -14,6 +16,7 @@ from fsdp2_cookbook.kit.tokens import BYTE_CODEC
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_RANKS = ROOT / "tests" / "on_ranks"
+FSDP1_SCRIPTS = ROOT / "tests" / "fsdp1_scripts"
 
 
 def metrics_of(folder):
@@ -59,6 +62,18 @@ def assert_refused(outcome, message):
     assert set(outcome.statuses) == {2}, outcome.text
     assert outcome.text.count("error:") == 1 and "Traceback" not in outcome.text
     assert message in outcome.text.partition("error:")[2], outcome.text
+
+
+def migrated_scripts(scratch):
+    from fsdp2_cookbook.migrate.command import migrate  # only this needs libcst
+
+    folder = shutil.copytree(FSDP1_SCRIPTS, scratch / "migrated")
+    assert migrate(folder, apply=True) == 0
+    return folder
+
+
+def reported_values(output):
+    return [float(value) for value in re.findall(r"(?m)^value (\S+)$", output)]
 
 
 def doctest_pages():

@@ -150,7 +150,7 @@ def print_diff(source: Source) -> None:
 
 def migrate_all(path: Path) -> tuple[list[Source], list[str]]:
     files, sources, errors = files_in(path), [], []
-    own = {"", path.resolve().name} if path.is_dir() else set()
+    own = {"", path.resolve().name} if path.is_dir() else set()  # modules that we see
     own |= {
         part.removesuffix(".py") for f in files for part in f.relative_to(path).parts
     }
@@ -169,10 +169,10 @@ def migrate_all(path: Path) -> tuple[list[Source], list[str]]:
             errors.append(f"{file}:{why_unreadable(error)}")
     blocked = any(one.result.blocked for one in sources)
     shards = any(one.result.shards for one in sources)
-    for one in (s for s in sources if not is_yaml(s.path) and not s.result.shards):
+    for one in (source for source in sources if not is_yaml(source.path)):
         if one.result.text != one.text:
-            if blocked and not one.result.blocked:
-                one.result = migrate_text(one.path, one.text, own, hold=True)
+            if blocked and not one.result.blocked:  # no other file is known to be ready
+                one.result = migrate_text(one.path, one.text, set(), hold=True)
         elif shards and not one.result.findings and re.search(NEIGHBOURLY, one.text):
             one.result.findings = doubts_in_neighbour(one.text.removeprefix("\ufeff"))
     return sources, errors

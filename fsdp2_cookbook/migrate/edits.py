@@ -17,6 +17,14 @@ UNWRAPPED = "__migrate_unwrapped__"
 ATOMS = cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Integer, cst.SimpleString
 
 
+def aligned(code: str, indent: str) -> str:
+    """Move a bracket's lines so that the one that closes it has ``indent``."""
+    last = re.search(r"[\r\n]([ \t]*)[\])}][^\r\n]*\Z", code)
+    if not last or re.search(r"\"{3}|'{3}|\\[\r\n]", code):  # a string may span lines
+        return code
+    return re.sub(rf"(?<=[\r\n]){last[1]}(?![\r\n])", indent, code)
+
+
 class Edits:
     def __init__(self, file: PythonFile) -> None:
         self.file, self.flow = file, Flow(file)
@@ -100,7 +108,7 @@ class Edits:
         ):
             return f"{function}({joined})"
         fits = len(indent + unit + joined) <= 84 and newline not in joined
-        lines = [joined] if fits else [f"{arg}," for arg in args]
+        lines = [joined] if fits else [f"{aligned(a, indent + unit)}," for a in args]
         inner = "".join(f"{indent}{unit}{line}{newline}" for line in lines)
         return f"{function}({newline}{inner}{indent})"
 

@@ -9,7 +9,7 @@ import libcst as cst
 
 from .edits import Edits
 from .models import Models
-from .python_file import constant, is_called, last_name
+from .python_file import constant, is_called, last_name, root_of
 
 METHODS = {  # of a wrapped model: the reason, and the reference's entry
     "apply": ("the function now sees sharded DTensors.", "apply"),
@@ -51,7 +51,8 @@ def mark_hazards(edits: Edits, models: Models, own_modules: Collection[str]) -> 
     for use in file.all(cst.Attribute):
         name = last_name(use)
         if name in METHODS and models.is_wrapped(use.value):
-            edits.mark(use, *METHODS[name])
+            if "state_dict=" not in file.text_of(file.parents[use]):
+                edits.mark(use, *METHODS[name])
         elif name in ("parameters", "named_parameters") and is_called(use, file):
             check_parameters(edits, models, use)
         elif (
@@ -62,6 +63,12 @@ def mark_hazards(edits: Edits, models: Models, own_modules: Collection[str]) -> 
             edits.mark(use, "this is now a sharded DTensor.", "use_orig_params")
     for call in file.all(cst.Call):
         check_call(edits, models, call, own_modules)
+    for call in models.wrappers:
+        function = edits.flow.function_of(call)
+        calls = (edits.flow.function_called(one) for one in file.all(cst.Call))
+        if function and not own_modules and function not in calls:
+            reason = "if other files use this model, migrate their folder as a whole."
+            edits.note(call, reason, "module")
     has_batch_norm = (
         file.mentions("BatchNorm|^(timm|resnet\\d+)$")
         or "torchvision.models" in file.text
@@ -100,16 +107,16 @@ def check_parameters(edits: Edits, models: Models, use: cst.Attribute) -> None:
         return
     if in_summon(edits, use):
         return
-    touched = {last_name(one) for one in file.inside(statement, cst.Attribute)}
+    touched = uses_of_each(edits, use)
     if touched & SEES_SHARDS:
         reason = "these were flat slices, and are now DTensors of the whole shape."
         edits.mark(use, reason, "use_orig_params")
     elif last_name(use) == "named_parameters":
-        edits.mark(
-            use,
-            "the names have lost FSDP1's prefixes and flat parameters.",
-            "named_parameters",
-        )
+        nearby = file.text_of(flow.function_of(use) or file.module)
+        kept_apart = re.search(r"use_orig_params\W+True", file.text)
+        harmless = kept_apart and not re.search(r"\.(ndim|dim\(\))", nearby)
+        reason = "names have lost FSDP1's prefixes, and parameters are no longer flat."
+        (edits.note if harmless else edits.mark)(use, reason, "named_parameters")
     elif "numel" in touched:
         edits.note(
             use,
@@ -122,6 +129,26 @@ def check_parameters(edits: Edits, models: Models, use: cst.Attribute) -> None:
     ):
         reason = "this optimizer saw flat slices, and now sees whole shapes."
         edits.mark(use, reason, "use_orig_params")
+
+
+def uses_of_each(edits: Edits, parameters: cst.Attribute) -> set[str]:
+    """What the loop over some parameters takes from them, or does with them."""
+    file = edits.file
+    loop = file.around(parameters, cst.For, cst.CompFor)
+    if not loop or parameters not in file.inside(loop.iter, cst.Attribute):
+        return set()
+    names = {name.value for name in file.inside(loop.target, cst.Name)}
+    body = loop if isinstance(loop, cst.For) else file.around(loop, cst.BaseComp)
+    found = {
+        last_name(one)
+        for one in file.inside(body, cst.Attribute)
+        if last_name(root_of(one)) in names
+    }
+    for call in file.inside(body, cst.Call):
+        is_given = any(last_name(arg.value) in names for arg in call.args)
+        if is_given and file.imported(call.func).startswith("torch."):
+            found.add("data")
+    return found
 
 
 def check_call(

@@ -73,11 +73,11 @@ def $whole_parameters(model, with_grads=False, to_cpu=False):
             put(name, shard)
 
 
-def $broadcast_from_rank0(model, device):
+def $broadcast_from_rank0(model, device, group=None):
     """fully_shard broadcasts nothing: each rank keeps a slice of its own copy."""
     for tensor in (*model.parameters(), *model.buffers()):
         sent = tensor.detach().to(device).contiguous()
-        $dist.broadcast(sent, src=0)
+        $dist.broadcast(sent, group=group, group_src=0)
         tensor.detach().copy_(sent)
 
 

@@ -44,6 +44,8 @@ class Models:
         """It looks like a model, and comes from where this file cannot see."""
         if self.is_wrapped(node) or self.is_inside_wrapped(node):
             return True
+        if isinstance(node, cst.Attribute) and last_name(node) == "module":
+            return self.may_be_wrapped(node.value)
         if self.file.imported(node) or not MODEL_LIKE.search(last_name(node)):
             return False
         for origin in self.flow.origins(node):

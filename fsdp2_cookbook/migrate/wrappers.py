@@ -157,12 +157,14 @@ def broadcast(
     if constant(flag) is False:
         return
     meshes = edits.flow.origins(given["device_mesh"]) if "device_mesh" in given else []
-    if "process_group" in given or any(
-        isinstance(one, cst.Subscript) for one in meshes
-    ):
-        reason = "broadcast the model from the first rank of its own group."
+    args = [model, layout.device_type()]
+    slices = [len(one.slice) for one in meshes if isinstance(one, cst.Subscript)]
+    if 2 in slices:
+        reason = "broadcast the model from the first rank of its own mesh."
         raise Unsure(flag, reason, "sync_module_states")
-    line = f"{edits.need('broadcast_from_rank0')}({model}, {layout.device_type()})"
+    if slices or "process_group" in given:
+        args.append(f"{layout.mesh}.get_group()")
+    line = f"{edits.need('broadcast_from_rank0')}({', '.join(args)})"
     unit = edits.file.module.default_indent
     always = constant(flag) is True
     edits.before(call, [line] if always else [f"if {edits.code(flag)}:", unit + line])

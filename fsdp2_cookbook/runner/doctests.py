@@ -1,6 +1,7 @@
 """Runs the ``pycon`` blocks of the given pages as doctests, on every rank.
 
-Each page starts with the process group joined and ``device`` set.
+Each page starts with the process group joined and ``device`` set. On CPU ranks, a block
+is left out from a comment that says "needs a GPU" to its end.
 """
 
 import doctest
@@ -14,11 +15,12 @@ from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show, start_ranks
 
 
-def pycon_only(page: str) -> str:
+def pycon_only(page: str, on_gpu: bool) -> str:
     """Blank out every other line, so that a failure names the page's own line."""
     kept, inside = [], False
     for line in page.splitlines():
         fence = re.match(r"\s*```(\w*)", line)
+        inside &= on_gpu or not re.search("#.*needs a GPU", line)
         kept.append(line if inside and not fence else "")
         inside = fence[1] == "pycon" if fence else inside
     return "\n".join(kept)
@@ -29,7 +31,8 @@ def main() -> None:
     device = start_ranks()
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for page in map(Path, sys.argv[1:]):
-        text, names = pycon_only(page.read_text(encoding="utf-8")), {"device": device}
+        text = pycon_only(page.read_text(encoding="utf-8"), device.type != "cpu")
+        names = {"device": device}
         runner.run(
             doctest.DocTestParser().get_doctest(text, names, page.name, str(page), 0)
         )

@@ -31,6 +31,7 @@ SECTIONS = (
 # Within a section, these come first and in this order; the rest follow by name.
 READING_ORDER = (
     *("first_steps", "what_to_shard"),
+    *("from_fsdp1", "fsdp1_checkpoints"),
     *("mixed_precision", "gradient_accumulation", "token_weighted_loss"),
     *("save_and_resume", "async_checkpoints"),
     *("hybrid_sharding", "tensor_parallel", "pipeline_parallel"),

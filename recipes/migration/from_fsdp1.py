@@ -258,5 +258,5 @@ dist.destroy_process_group()
 # - ``param_init_fn`` is gone. After ``to_empty()``, whatever you do not initialise
 #   holds leftover memory.
 #
-# :doc:`/recipes/training/gradient_accumulation` measures what ``no_sync`` costs in
-# memory, and when it is worth that.
+# :doc:`The checklist </silent_changes>` has the rest, and :doc:`/fsdp1` has every name.
+# :doc:`fsdp2-cookbook migrate </migrate>` makes these changes in your own files.

@@ -1,0 +1,191 @@
+"""
+Move from DDP to FSDP2
+======================
+
+Swap the wrapper, and take over the three things that DDP did without being asked.
+
+DDP keeps a whole model, its gradients and its optimizer state on every rank. FSDP2
+keeps 1/N of each, and sends half as much again. If your job fits in memory, stay.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from fsdp2_cookbook.kit.checks import assert_same, gradients_of, worst_error
+from fsdp2_cookbook.kit.demo import TinyLM, demo_batch, loss_of, my_rows
+from fsdp2_cookbook.kit.launch import launch
+from fsdp2_cookbook.kit.measures import TensorMemory, Traffic
+from fsdp2_cookbook.kit.plots import draw_bars, figure
+from fsdp2_cookbook.kit.ranks import show, start_ranks
+from fsdp2_cookbook.kit.tables import show_table
+
+launch(ranks=2)
+device = start_ranks()
+rank, ranks = dist.get_rank(), dist.get_world_size()
+mesh = init_device_mesh(device.type, (ranks,))
+batch = my_rows(demo_batch(4 * ranks, device))
+
+
+class Model(TinyLM):
+    """It has running statistics, and a layer that a rank may skip."""
+
+    def __init__(self) -> None:
+        torch.manual_seed(rank)  # common, and harmless under DDP
+        super().__init__(depth=4)
+        self.statistics, self.extra = nn.BatchNorm1d(64), nn.Linear(64, 64)
+        self.use_extra = True
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.statistics(self.embedding(tokens).mT).mT
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(self.extra(x) if self.use_extra else x))
+
+
+# %% [key]
+# The smallest change
+# -------------------
+# Shard the blocks and then the root, and build the optimizer *afterwards*. There is no
+# wrapper, so ``model.module`` goes. DDP began by sending rank 0's weights and buffers
+# to all. FSDP2 sends nothing, so do that yourself, or seed every rank alike.
+
+
+# --- DDP
+def replicated(model: Any, **options: Any) -> Any:
+    model = model.to(device)
+    return DistributedDataParallel(model, **options)
+
+
+# --- FSDP2
+def sharded(model: Any, sync: bool = True) -> Any:
+    state = model.to(device).state_dict()
+    for tensor in state.values() if sync else ():
+        dist.broadcast(tensor, src=0)
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+# %%
+# The first weights
+# -----------------
+# Without the broadcast, each rank keeps a slice of its *own* random model. The pieces
+# make a valid model, so nothing fails, but it is not the one on rank 0. That is a
+# disaster if only rank 0 has loaded pretrained weights.
+
+
+def gradients(model: Any) -> dict[str, Tensor]:
+    loss_of(model, batch).backward()
+    return gradients_of(getattr(model, "module", model))
+
+
+old, new = replicated(Model()), sharded(Model())
+expected = gradients(old)
+show(f"gradient error with the broadcast: {assert_same(gradients(new), expected):.0e}")
+error = worst_error(gradients(sharded(Model(), sync=False)), expected)
+show(f"and without it: {error:.0e}")
+assert ranks == 1 or error > 0.1
+
+# %%
+# Buffers
+# -------
+# DDP also sends rank 0's buffers before a forward. Under FSDP2 each rank's running
+# statistics drift apart, so ranks evaluate different models. Send them before you
+# evaluate or save.
+
+
+@torch.no_grad()
+def spread_of_logits(model: Any) -> float:
+    logits = model.eval()(demo_batch(2, device))
+    first = logits.clone()
+    dist.broadcast(first, src=0)
+    spread = (logits - first).abs().max()
+    dist.all_reduce(spread, dist.ReduceOp.MAX)
+    return spread.item()
+
+
+spreads = {"DDP": spread_of_logits(old), "FSDP2": spread_of_logits(new)}
+for buffer in new.buffers():
+    dist.broadcast(buffer, src=0)
+spreads["FSDP2, buffers sent"] = spread_of_logits(new)
+show_table([{"": k, "ranks' logits differ by": f"{v:.3f}"} for k, v in spreads.items()])
+assert spreads["DDP"] == spreads["FSDP2, buffers sent"] == 0, "the ranks disagree"
+assert ranks == 1 or spreads["FSDP2"] > 0
+
+# %%
+# Unused parameters
+# -----------------
+# If ranks skip different layers, DDP raises until you pass ``find_unused_parameters``.
+# FSDP2 may instead reduce the wrong gradients together: see
+# :doc:`/recipes/training/conditional_branches`. Its switch is a method.
+
+if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+    old, new = replicated(Model(), find_unused_parameters=True), sharded(Model())
+    new.set_reduce_scatter_unused_params(True)
+    old.module.use_extra = new.use_extra = rank == 0
+    error = assert_same(gradients(new), gradients(old))
+    show(f"gradient error when only rank 0 uses a layer: {error:.0e}")
+else:
+    show("This torch has no such switch, so every rank must use the same layers.")
+
+# %%
+# What you gain and what you pay
+# ------------------------------
+# The memory is what a rank holds after an AdamW step, before the gradients are freed.
+# An all-reduce moves its bytes twice, as a reduce-scatter and an all-gather.
+
+held, sent = {}, {}
+for name, wrap in {"DDP": replicated, "FSDP2": sharded}.items():
+    with TensorMemory(device) as memory:
+        model = wrap(
+            Model(), **({"gradient_as_bucket_view": True} if name == "DDP" else {})
+        )
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            optimizer.zero_grad()
+            with Traffic() as traffic:
+                loss_of(model, batch).backward()
+            optimizer.step()
+    size = sum(weight.numel() for weight in model.parameters())
+    held[name] = memory.now() / size
+    moved = [
+        traffic.nbytes(k) for k in ("all-gather", "reduce-scatter", *["all-reduce"] * 2)
+    ]
+    sent[name] = sum(moved) / size
+show_table(
+    [
+        {"bytes a parameter": k, "held": f"{held[k]:.1f}", "moved": f"{sent[k]:.1f}"}
+        for k in held
+    ]
+)
+assert held["FSDP2"] < 1.1 * held["DDP"] / ranks
+if ranks == 1:
+    show("traffic: not exercised, as one rank needs no collectives")
+else:
+    assert 1.4 < sent["FSDP2"] / sent["DDP"] < 1.55
+
+alt = "FSDP2 holds a fraction of DDP's memory, and moves half as much again."
+with figure("from_ddp.png", alt, columns=2) as (left, right):
+    draw_bars(left, held, "bytes held on a rank, for each parameter", "%.1f")
+    draw_bars(right, sent, "bytes moved in a step, for each parameter", "%.1f")
+
+dist.destroy_process_group()
+
+# %%
+# When to stay with DDP
+# ---------------------
+# DDP needs 16 bytes a parameter on each GPU with AdamW, plus the activations. If that
+# fits at the batch size that you want, it is simpler and sends less. Otherwise these
+# also change:
+#
+# - ``no_sync()`` becomes :doc:`a setter </recipes/training/gradient_accumulation>`.
+# - ``state_dict()`` holds shards, so saving it on rank 0 loses the rest. See
+#   :doc:`/recipes/checkpoints/save_and_resume`.
+# - Every forward is a collective, so you cannot evaluate on rank 0 alone. See
+#   :doc:`/recipes/training/evaluate_and_generate`.

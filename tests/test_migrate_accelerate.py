@@ -1,0 +1,102 @@
+"""A migrated config, as Accelerate's own launcher and plugin read it."""
+
+import os
+
+import pytest
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.commands import launch
+
+from fsdp2_cookbook.migrate.accelerate_config import migrate_accelerate
+
+CONFIG = """\
+# Two nodes of four.
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+fsdp_config:
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  # Measured to be fastest.
+  fsdp_backward_prefetch: BACKWARD_PRE  # not POST
+  fsdp_forward_prefetch: false
+  fsdp_sharding_strategy: FULL_SHARD  # ZeRO
+  fsdp_cpu_ram_efficient_loading: true
+  fsdp_sync_module_states: true
+  fsdp_use_orig_params: true
+main_process_ip: 127.0.0.1
+main_process_port: 29500
+machine_rank: 1
+mixed_precision: 'no'
+num_machines: 2
+num_processes: 8
+"""
+
+
+@pytest.fixture
+def launched(tmp_path, monkeypatch):
+    def read(text):
+        (path := tmp_path / "config.yaml").write_text(text)
+        parser = launch.launch_command_parser()
+        args = parser.parse_args([f"--config_file={path}", "train.py"])
+        args = launch._validate_launch_command(args)[0]
+        monkeypatch.setattr(os, "environ", launch.prepare_multi_gpu_env(args))
+        return args
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "key", ["fsdp_sharding_strategy", "fsdp_reshard_after_forward"]
+)
+@pytest.mark.parametrize(
+    ("strategy", "reshards", "mesh"),
+    [
+        ("FULL_SHARD", True, (1, 1)),
+        ("SHARD_GRAD_OP", False, (1, 1)),
+        ("2", False, (1, 1)),
+        ("HYBRID_SHARD", True, (2, 4)),
+        ("HYBRID_SHARD_ZERO2", False, (2, 4)),
+    ],
+)
+def test_each_strategy_keeps_its_meaning(key, strategy, reshards, mesh, launched):
+    text = CONFIG.replace("fsdp_sharding_strategy: FULL_SHARD", f"{key}: {strategy}")
+    result = migrate_accelerate(text)
+    assert not result.findings and migrate_accelerate(result.text).text == result.text
+    assert all(line.partition("#")[2] in result.text for line in text.splitlines())
+    args = launched(result.text)
+    plugin, sizes = FullyShardedDataParallelPlugin(), ParallelismConfig()
+    assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, reshards)
+    assert plugin.state_dict_type.name == "FULL_STATE_DICT"
+    assert (sizes.dp_replicate_size, sizes.dp_shard_size) == mesh and args.use_fsdp
+
+
+def test_no_shard_becomes_ddp(launched):
+    result = migrate_accelerate(CONFIG.replace("FULL_SHARD", "NO_SHARD"))
+    args = launched(result.text)
+    assert args.multi_gpu and not args.use_fsdp and not result.findings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("use_orig_params", "activation_checkpointing", "dropout"),
+        ("loading: true", "loading: false", "broadcast"),
+        ("use_orig_params: true", "state_dict_type: LOCAL_STATE_DICT", "no local"),
+        ("FULL_SHARD", "ZERO", "no sharding strategy"),
+        (
+            "FULL_SHARD  # ZeRO",
+            "HYBRID_SHARD\nparallelism_config: {a: 1}\nb:",
+            "a mesh",
+        ),
+    ],
+)
+def test_what_would_change_silently_is_marked(old, new, reason):
+    result = migrate_accelerate(CONFIG.replace(old, new))
+    (finding,) = result.findings
+    assert reason in finding.reason and "# TODO(fsdp2)" in result.text
+    assert migrate_accelerate(result.text).findings[0].reason == finding.reason
+
+
+def test_line_ends_stay_and_other_yaml_is_untouched():
+    crlf = migrate_accelerate(CONFIG.replace("\n", "\r\n")).text
+    assert crlf == migrate_accelerate(CONFIG).text.replace("\n", "\r\n")
+    for text in (CONFIG.replace("type: FSDP", "type: MULTI_GPU"), "- fsdp_config", ""):
+        assert migrate_accelerate(text).text == text
