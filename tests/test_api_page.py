@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from support import ROOT
+from torch.distributed import fsdp
 from torch.distributed.fsdp import FSDPModule, _fully_shard
 
 PINNED = re.search(r"(?m)^torch==(.*)", (ROOT / "requirements.txt").read_text())[1]
@@ -43,6 +44,22 @@ def test_what_it_links_to_really_shows_the_name():
             text = examples if target[0] == "#" else (ROOT / f"{target}.py").read_text()
             code = [line for line in text.splitlines() if not line.startswith("#")]
             assert any(name in line for line in code), f"{target} lacks {name}"
+
+
+def test_the_fsdp1_page_has_each_name_with_a_before_and_an_after():
+    wrapper = fsdp.FullyShardedDataParallel
+    names = {
+        *inspect.signature(wrapper).parameters,
+        *(name for name in vars(wrapper) if not name.startswith("_")),
+        *inspect.signature(fsdp.MixedPrecision).parameters,
+        *fsdp.ShardingStrategy.__members__,
+    }
+    _, *parts = re.split(r"(?m)^### `(\w+)`", (ROOT / "source/fsdp1.md").read_text())
+    entries = dict(zip(parts[::2], parts[1::2], strict=True))
+    assert not names - entries.keys()
+    assert all(
+        ">>> # FSDP1" in text and ">>> # FSDP2" in text for text in entries.values()
+    )
 
 
 def test_linked_torch_names_exist(monkeypatch):

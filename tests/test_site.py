@@ -16,6 +16,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from support import ROOT
 
+from fsdp2_cookbook.migrate.findings import entry_for
 from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import gpu_recording, record
@@ -141,9 +142,15 @@ def test_every_page_fits_a_phone_and_its_links_lead_somewhere(page, site):
     assert len(seen) > len(all_recipes())
 
 
-def test_search_finds_an_old_name(page):
-    page.goto("search.html?q=summon_full_params")
-    page.locator("ul.search a[href*='from_fsdp1']").first.wait_for()
+@pytest.mark.parametrize(
+    "name", ["no_sync", "summon_full_params", "sync_module_states"]
+)
+def test_search_lands_on_an_old_names_entry(name, page):
+    page.goto(f"search.html?q={name}")
+    first = page.locator("ul.search a").first
+    assert first.get_attribute("href") == entry_for(name)
+    first.click()
+    assert page.locator("section:target > h3").inner_text().startswith(name)
 
 
 @pytest.mark.parametrize("name", ["first_steps", "pretrain"])

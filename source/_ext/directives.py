@@ -1,5 +1,6 @@
 """Directives that fill prose pages from the code and from real runs."""
 
+import difflib
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from gallery import docname_of, recording_for
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
+from fsdp2_cookbook.migrate.python_code import migrate_python
 from fsdp2_cookbook.runner.cells import split_cells
 from fsdp2_cookbook.runner.recipes import RECIPES, all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import fingerprint
@@ -70,6 +72,21 @@ class CommandHelp(Generated):
         return fenced("none", subprocess.check_output(command, env=env, text=True))
 
 
+class MigrationDiff(Generated):
+    """What ``migrate`` does to one of the tests' FSDP1 scripts."""
+
+    required_arguments = 1
+
+    def markdown(self) -> str:
+        text = (RECIPES.parent / "tests/fsdp1_scripts" / self.arguments[0]).read_text()
+        before, after = (
+            text.splitlines(),
+            migrate_python(text, {"toy"}).text.splitlines(),
+        )
+        lines = list(difflib.unified_diff(before, after, n=99, lineterm=""))
+        return fenced("diff", "\n".join(lines[3:]))
+
+
 class WhatRanWhere(Generated):
     """Each recipe's recording, beside the committed results of ``make test-gpu``."""
 
@@ -123,5 +140,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.add_directive("key-lines", KeyLines)
     app.add_directive("recorded-output", RecordedOutput)
     app.add_directive("command-help", CommandHelp)
+    app.add_directive("migration-diff", MigrationDiff)
     app.add_directive("what-ran-where", WhatRanWhere)
     return {"parallel_read_safe": True}
