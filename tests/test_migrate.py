@@ -47,7 +47,8 @@ def flagged(text, entry):
         ("FSDP(model, device_mesh=settings.mesh)", "device_mesh"),
         ("FSDP(model, (1, 2), ShardingStrategy.HYBRID_SHARD)", "process_group"),
         (
-            "FSDP(model, mixed_precision=MixedPrecision(keep_low_precision_grads=True))",
+            "low = MixedPrecision(keep_low_precision_grads=True)\n"
+            "FSDP(model, mixed_precision=low)",
             "keep_low_precision_grads",
         ),
         ("FSDP(model, **settings)", "module"),
@@ -106,7 +107,7 @@ def test_what_else_changes_without_an_error():
         f"{HEAD}adam = torch.optim.Adam(model.parameters())\n{WRAP}", "use_orig_params"
     )
     flagged(f"{HEAD}outer = FSDP(model)\nmodel.state_dict()\n", "state_dict")
-    half = "torch.nn.BatchNorm1d\nFSDP(model, mixed_precision=MixedPrecision(torch.half))\n"
+    half = "torch.nn.BatchNorm1d\nFSDP(model, mixed_precision=MixedPrecision(1))\n"
     flagged(HEAD + half, "_module_classes_to_ignore")
     either = """
         if settings:

@@ -89,7 +89,7 @@ def train_step(model: Any, optimizer: Any, stage: str) -> Tensor:
 # The proof
 # ---------
 # In fp32, each setting must take the steps of one process on the whole batch. The
-# optimizer is SGD, and the norm is compared too, since clipping hides an error of scale.
+# optimizer is SGD, and the norm is compared too, as clipping hides an error of scale.
 
 reference = demo_model(device, width=96)
 sgd = torch.optim.SGD(reference.parameters(), lr=0.5)
@@ -188,7 +188,7 @@ dist.destroy_process_group()
 # --------------------
 # For hpZ, give ``reshard_after_forward`` the GPUs of one node. For stage 0, plain
 # :doc:`DDP <from_ddp>` is the better tool. This page reduces in bf16 to match the
-# formulas; ``reduce_dtype=torch.float32`` is safer, and makes stage 1 hold 2 bytes more.
+# formulas; ``reduce_dtype=torch.float32`` is safer, and costs stage 1 two more bytes.
 # In fp16, add :doc:`a loss scaler </recipes/training/fp16_loss_scaling>`.
 #
 # ZeRO's checkpoints are not DCP folders. Turn one into whole weights with DeepSpeed's
