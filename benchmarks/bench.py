@@ -146,7 +146,7 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             measured[name], ratios = parts[name](Path(scratch))
         rounds |= ratios
-    report = {
+    report: dict[str, Any] = {
         "format_version": 1,
         "date": datetime.date.today().isoformat(),
         "hardware": hardware,
@@ -158,6 +158,10 @@ def main(names: list[str]) -> None:
     }
     path = HERE.parent / "build" / "bench.json"
     path.parent.mkdir(exist_ok=True)
+    earlier = json.loads(path.read_bytes()) if path.exists() else {}
+    if all(earlier.get(key) == report[key] for key in ("date", "hardware", "versions")):
+        for key in ("ratios", "quartiles", "targets", "measured"):  # the other parts
+            report[key] = earlier[key] | report[key]
     short = json.loads(
         json.dumps(report), parse_float=lambda x: float(f"{float(x):.5g}")
     )

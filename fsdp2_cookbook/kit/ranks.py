@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from .errors import UserError
 from .guard import hang_timeout, long_wait
 
 Result = TypeVar("Result")
+# A group is slow to make, so this one is kept, until destroy_process_group drops it.
+WAITING_ROOM = WeakValueDictionary[str, Any]()
 
 
 def choose_device(cpu_fallback: bool) -> torch.device:
@@ -73,9 +76,10 @@ def wait_for_ranks() -> None:
 def without_timeout() -> Iterator[Any]:
     """Yield a group of all ranks in which a wait of hours is not taken for a hang."""
     with long_wait():
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        if (group := WAITING_ROOM.get("group")) is None:
+            group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            WAITING_ROOM["group"] = group
         yield group
-    dist.destroy_process_group(group)
 
 
 def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:

@@ -103,11 +103,13 @@ class Edits:
         indent, unit = self.file.indent_of(at), self.file.module.default_indent
         joined, newline = ", ".join(args), self.file.module.default_newline
         if (
-            len(indent) + used + len(f"{function}({joined})") <= 88
+            len(indent.expandtabs(4)) + used + len(f"{function}({joined})") <= 88
             and newline not in joined
         ):
             return f"{function}({joined})"
-        fits = len(indent + unit + joined) <= 84 and newline not in joined
+        fits = (
+            len((indent + unit).expandtabs(4) + joined) <= 84 and newline not in joined
+        )
         lines = [joined] if fits else [f"{aligned(a, indent + unit)}," for a in args]
         inner = "".join(f"{indent}{unit}{line}{newline}" for line in lines)
         return f"{function}({newline}{inner}{indent})"

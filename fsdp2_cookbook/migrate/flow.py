@@ -20,7 +20,7 @@ class Flow:
 
     def block_of(self, node: Node) -> Any:
         """The block that must be entered to run it. A ``with`` is always entered."""
-        block = self.file.parents[self.file.statement_of(node)]
+        block = self.file.around(node, cst.BaseSuite, cst.Module)
         owner = self.file.parents.get(block)
         return self.block_of(owner) if isinstance(owner, cst.With) else block
 

@@ -186,7 +186,9 @@ def finish(edits: Edits, shards: bool) -> Result:
             findings.append(
                 Finding(file.line(same[0]), reason, entry_for(leftover_entry(name)))
             )
-    return Result(after.apply(), sorted(findings), sorted(edits.notes), shards)
+    # libcst drops a lone carriage return at the very end.
+    end = "\r" * (file.text.endswith("\r") and not after.file.text.endswith("\r"))
+    return Result(after.apply() + end, sorted(findings), sorted(edits.notes), shards)
 
 
 def leftover_entry(name: str) -> str:

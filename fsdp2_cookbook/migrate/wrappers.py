@@ -62,7 +62,9 @@ def rewrite_wrapper(edits: Edits, call: cst.Call, all_calls: list[cst.Call]) -> 
 
     fully_shard, unit = edits.need("fully_shard"), file.module.default_indent
     if condition:
-        inner = edits.call(fully_shard, [module, *of_blocks], call, 2 * len(unit))
+        inner = edits.call(
+            fully_shard, [module, *of_blocks], call, len((2 * unit).expandtabs(4))
+        )
         newline = file.module.default_newline
         loop = [
             f"for {module} in reversed(list({model}.modules())[1:]):  # children first",

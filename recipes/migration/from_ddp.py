@@ -33,19 +33,20 @@ batch = my_rows(demo_batch(4 * ranks, device))
 
 
 class Model(TinyLM):
-    """It has running statistics, and a layer that a rank may skip."""
+    """It has running statistics, and two layers of which a rank may skip one."""
 
     def __init__(self) -> None:
         torch.manual_seed(rank)  # common, and harmless under DDP
         super().__init__(depth=4)
-        self.statistics, self.extra = nn.BatchNorm1d(64), nn.Linear(64, 64)
-        self.use_extra = True
+        self.statistics = nn.BatchNorm1d(64)
+        self.extras = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+        self.used = [0, 1]
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.statistics(self.embedding(tokens).mT).mT
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(self.extra(x) if self.use_extra else x))
+        return self.head(self.norm(sum(self.extras[i](x) for i in self.used)))
 
 
 # %% [key]
@@ -123,14 +124,16 @@ assert ranks == 1 or spreads["FSDP2"] > 0
 # -----------------
 # If ranks skip different layers, DDP raises until you pass ``find_unused_parameters``.
 # FSDP2 may instead reduce the wrong gradients together: see
-# :doc:`/recipes/training/conditional_branches`. Its switch is a method.
+# :doc:`/recipes/training/conditional_branches`. Its switch is a method. A layer that *no*
+# rank uses then gets a zero gradient, where DDP left none, so weight decay reaches it.
 
 if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
     old, new = replicated(Model(), find_unused_parameters=True), sharded(Model())
     new.set_reduce_scatter_unused_params(True)
-    old.module.use_extra = new.use_extra = rank == 0
-    error = assert_same(gradients(new), gradients(old))
-    show(f"gradient error when only rank 0 uses a layer: {error:.0e}")
+    old.module.used = new.used = [rank % 2]
+    ours, theirs = gradients(new), gradients(old)
+    error = assert_same({name: ours[name] for name in theirs}, theirs)
+    show(f"gradient error when ranks use different layers: {error:.0e}")
 else:
     show("This torch has no such switch, so every rank must use the same layers.")
 

@@ -8,6 +8,7 @@ The memory of each setting is measured against ZeRO's formulas. DeepSpeed itself
 not run here. :doc:`/accelerate_deepspeed` maps the rest of its config.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -132,6 +133,7 @@ def bytes_held(stage: str) -> float:
         train_step(model, optimizer, stage)
         before_micro_batch(model, stage, last=False)
         loss_of(model, my_rows(batch)).backward()
+    time.sleep(0.5)  # gloo's threads let go of their buffers a moment later
     return memory.now() / sum(weight.numel() for weight in model.parameters())
 
 

@@ -37,8 +37,10 @@ launch(ranks=3)
 device = start_ranks()
 rank, ranks = dist.get_rank(), dist.get_world_size()
 fewer = max(ranks - 1, 1)
-# FSDP1 says that it is going away, which is why we are here.
-warnings.filterwarnings("ignore", ".*(deprecated|NO_SHARD|DTensor instead)")
+# FSDP1 warns about its own internals.
+warnings.filterwarnings(
+    "ignore", ".*(deprecated|NO_SHARD|DTensor instead|Multiple backends)"
+)
 
 
 def adamw(model: Any) -> torch.optim.AdamW:

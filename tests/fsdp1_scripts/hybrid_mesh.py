@@ -1,3 +1,4 @@
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -5,7 +6,7 @@ from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from toy import Block, Net, device, fit
 
-replicas = min(2, dist.get_world_size())
+replicas = 2
 grid = init_device_mesh(device.type, (replicas, dist.get_world_size() // replicas))
 blocks = ModuleWrapPolicy({Block})
 model = FSDP(
@@ -16,7 +17,8 @@ model = FSDP(
     device_id=device,
 )
 fit(model)
+torch.cpu.device_count = lambda: 2  # as if on nodes of two
 for strategy_name in ("NO_SHARD", "HYBRID_SHARD", "SHARD_GRAD_OP", "FULL_SHARD"):
     strategy = ShardingStrategy[strategy_name]
-    model = FSDP(Net(), sharding_strategy=strategy, device_id=device)
+    model = FSDP(Net(), None, strategy, auto_wrap_policy=blocks, device_id=device)
     fit(model, steps=range(2 if strategy == ShardingStrategy.NO_SHARD else 3))
