@@ -124,8 +124,8 @@ assert ranks == 1 or spreads["FSDP2"] > 0
 # -----------------
 # If ranks skip different layers, DDP raises until you pass ``find_unused_parameters``.
 # FSDP2 may instead reduce the wrong gradients together: see
-# :doc:`/recipes/training/conditional_branches`. Its switch is a method. A layer that *no*
-# rank uses then gets a zero gradient, where DDP left none, so weight decay reaches it.
+# :doc:`/recipes/training/conditional_branches`. Its switch is a method. A layer that
+# *no* rank uses then gets a zero gradient, where DDP left none, so it still decays.
 
 if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
     old, new = replicated(Model(), find_unused_parameters=True), sharded(Model())
