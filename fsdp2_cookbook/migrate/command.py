@@ -25,7 +25,6 @@ from .python_code import doubts_in_neighbour, migrate_python
 LARGEST_FILE = 1_000_000  # bytes
 SUFFIXES = ".py", ".yaml", ".yml"
 NOT_SOURCE = "site-packages", "node_modules", "__pycache__"
-NEIGHBOURLY = r"\.(no_sync|clip_grad_norm_|state_dict)\b"
 
 
 @dataclass
@@ -173,8 +172,12 @@ def migrate_all(path: Path) -> tuple[list[Source], list[str]]:
         if one.result.text != one.text:
             if blocked and not one.result.blocked:  # no other file is known to be ready
                 one.result = migrate_text(one.path, one.text, set(), hold=True)
-        elif shards and not one.result.findings and re.search(NEIGHBOURLY, one.text):
-            one.result.findings = doubts_in_neighbour(one.text.removeprefix("\ufeff"))
+        elif shards and not one.result.findings:
+            try:
+                body = one.text.removeprefix("\ufeff")
+                one.result.findings = doubts_in_neighbour(body)
+            except (RecursionError, cst.ParserSyntaxError) as error:
+                errors.append(f"{one.path}:{why_unreadable(error)}")
     return sources, errors
 
 

@@ -1,5 +1,6 @@
 """Turns a wrap policy into a condition on a module."""
 
+import re
 from typing import Any
 
 import libcst as cst
@@ -33,11 +34,14 @@ def condition_for(edits: Edits, policy: Any, module: str, call: cst.Call) -> str
     for origin in origins:
         if constant(origin) is not None:
             name = edits.fresh("module", origin)
-            edits.replace(
-                origin, f"(lambda {name}: {condition_of(edits, origin, name)})"
-            )
-    function = edits.fresh("should_shard", call)
-    edits.before(call, [f"{function} = {edits.code(policy)}"])
+            code = f"lambda {name}: {condition_of(edits, origin, name)}"
+            code = re.sub(rf"^lambda {name}: (\w+)\({name}\)$", r"\1", code)
+            is_branch = isinstance(file.parents[origin], cst.IfExp)
+            edits.replace(origin, f"({code})" if is_branch else code)
+    function = edits.code(policy)
+    if not isinstance(policy, cst.Name):
+        code, function = function, edits.fresh("should_shard", call)
+        edits.before(call, [f"{function} = {code}"])
     optional = any(constant(origin) is None for origin in origins)
     return f"{function} and " * optional + f"{function}({module})"
 

@@ -23,6 +23,7 @@ from .wrapper_calls import unpack_partial, wrapper_calls
 from .wrappers import rewrite_wrapper
 
 STAYS = "The file stays on FSDP1."
+CHANGED_METHODS = "no_sync", "clip_grad_norm_", "state_dict", "named_parameters"
 NEW_TYPES = {
     "MixedPrecision": "MixedPrecisionPolicy",
     "CPUOffload": "OffloadPolicy",
@@ -199,14 +200,12 @@ def leftover_entry(name: str) -> str:
 
 def doubts_in_neighbour(text: str) -> list[Finding]:
     """A file without FSDP1 is never changed, but it may be handed a sharded model."""
+    if not any(f".{name}" in text for name in CHANGED_METHODS):
+        return []
     edits = Edits(PythonFile(text))
     models = Models(edits, ())
     for use in edits.file.all(cst.Attribute):
         name = last_name(use)
-        if name in (
-            "no_sync",
-            "clip_grad_norm_",
-            "state_dict",
-        ) and models.may_be_wrapped(use.value):
-            edits.mark(use, f"if FSDP2 shards this model, {name} must change.", name)
+        if name in CHANGED_METHODS and models.may_be_wrapped(use.value):
+            edits.mark(use, f"if FSDP2 shards this model, {name} changes.", name)
     return sorted(edits.marks.values())

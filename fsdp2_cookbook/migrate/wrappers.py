@@ -106,7 +106,11 @@ def refuse_untranslatable(edits: Edits, call: cst.Call, given: dict[str, Any]) -
     for name, reason in NO_TRANSLATION.items():
         if name in given:
             raise Unsure(given[name], reason, name)
-    on_meta = any(constant(text) == "meta" for text in file.all(cst.SimpleString))
+    on_meta = any(
+        constant(text) == "meta"
+        and re.search(r"device|\.to\(", file.text_of(file.statement_of(text)))
+        for text in file.all(cst.SimpleString)
+    )
     if on_meta or file.mentions("^(init_empty_weights|deferred_init)$"):
         reason = (
             "if the model is on the meta device, FSDP1 initialised it and FSDP2 will "
