@@ -84,8 +84,11 @@ def migrate_accelerate(text: str) -> Result:
         return Result(text, marks)
     top, *others = list(YAML().load_all(text)) or [None]
     fsdp: Any = top.get("fsdp_config") if isinstance(top, dict) and not others else None
-    if not hasattr(fsdp, "keys") or not fsdp or top.get("distributed_type") != "FSDP":
+    if not hasattr(fsdp, "keys") or not fsdp:
         return Result(text)
+    if top.get("distributed_type") != "FSDP":
+        reason = "distributed_type is not FSDP, so fsdp_config is not read, and stays."
+        return Result(text, notes=[Finding(1, reason, PAGE)])
     config = Config(text, top)
     if config.get("version") == "2":
         return Result(text)

@@ -1,5 +1,6 @@
 """Rewrites a call of FSDP1's class as calls of ``fully_shard``."""
 
+import re
 from typing import Any
 
 import libcst as cst

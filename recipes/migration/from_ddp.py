@@ -144,11 +144,12 @@ else:
 # An all-reduce moves its bytes twice, as a reduce-scatter and an all-gather.
 
 held, sent = {}, {}
-for name, wrap in {"DDP": replicated, "FSDP2": sharded}.items():
+for name in ("DDP", "FSDP2"):
     with TensorMemory(device) as memory:
-        model = wrap(
-            Model(), **({"gradient_as_bucket_view": True} if name == "DDP" else {})
-        )
+        if name == "DDP":
+            model = replicated(Model(), gradient_as_bucket_view=True)
+        else:
+            model = sharded(Model())
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(2):
             optimizer.zero_grad()

@@ -104,7 +104,7 @@ errors = {}
 for stage in SETTINGS:
     model = build(stage, torch.float32)
     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
-    *_, ours = (train_step(model, sgd, stage) for _ in range(2))
+    ours = [train_step(model, sgd, stage) for _ in range(2)][-1]
     assert_same({"norm": torch.tensor(ours.item())}, {"norm": norm.cpu()})
     weights = {name: weight.to(device) for name, weight in weights_of(model).items()}
     errors[stage] = assert_same(weights, weights_of(reference))
