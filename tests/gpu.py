@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 
@@ -214,12 +214,14 @@ def main(names, jobs=1):
     together = [name for name in names if name not in TIMED]
     for some, workers in ((together, jobs), ([n for n in names if n in TIMED], 1)):
         with ThreadPoolExecutor(workers) as pool:
-            results = pool.map(lambda name: result_of(checks[name], ranks), some)
-            for name, result in zip(some, results, strict=True):
+            running = {pool.submit(result_of, checks[n], ranks): n for n in some}
+            for done in as_completed(running):  # a slow check must not hold back others
+                name, result = running[done], done.result()
                 print(name, json.dumps(result), flush=True)
                 report["checks"][name] = result
                 RESULTS.write_text(json.dumps(report, indent=1) + "\n")
-    if failed := [n for n, c in report["checks"].items() if c["result"] == "failed"]:
+    results = {name: check["result"] for name, check in report["checks"].items()}
+    if failed := [name for name in checks if results.get(name) == "failed"]:
         sys.exit(f"failed: {', '.join(failed)}")
 
 

@@ -102,6 +102,12 @@ def test_a_use_in_doubt_is_left_and_marked(code, entry):
     assert min(finding.line for finding in result.findings) > (HEAD + WRAP).count("\n")
 
 
+def test_a_comment_that_leaves_its_argument_names_it():
+    call = "FSDP(\n  model,\n  forward_prefetch=True,  # faster\n  # why\n)"
+    text = migrate_python(f"{HEAD}model = {call}\n").text
+    assert "\n# forward_prefetch: faster\n# why\n" in text
+
+
 def test_what_else_changes_without_an_error():
     flagged(
         f"{HEAD}adam = torch.optim.Adam(model.parameters())\n{WRAP}", "use_orig_params"

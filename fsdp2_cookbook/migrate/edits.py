@@ -25,6 +25,14 @@ def aligned(code: str, indent: str) -> str:
     return re.sub(rf"(?<=[\r\n]){last[1]}(?![\r\n])", indent, code)
 
 
+def with_subject(comment: cst.Comment, file: PythonFile) -> str:
+    """Away from its argument's line, a comment must say what it is about."""
+    argument = file.around(comment, cst.Arg)
+    if argument and argument.keyword and file.line(argument) == file.line(comment):
+        return f"# {argument.keyword.value}: {comment.value.lstrip('# ')}"
+    return comment.value
+
+
 class Edits:
     def __init__(self, file: PythonFile) -> None:
         self.file, self.flow = file, Flow(file)
@@ -126,7 +134,8 @@ class Edits:
             texts = [new for (a, b), new in changes.items() if a <= place < b]
             kept = [*texts, *self.preludes.get(file.statement_of(comment), [])]
             if texts and not any(comment.value in text for text in kept):
-                leads.setdefault(file.statement_of(comment), []).append(comment.value)
+                moved = with_subject(comment, file)
+                leads.setdefault(file.statement_of(comment), []).append(moved)
         for (statement, _), finding in self.marks.items():
             lines = finding.comment(file.indent_of(statement))
             leads.setdefault(statement, []).extend(lines)

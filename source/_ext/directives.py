@@ -97,7 +97,7 @@ class WhatRanWhere(Generated):
         report = json.loads(path.read_bytes()) if path.exists() else None
         checks = report["checks"] if report else {}
         text = (
-            f"The last GPU run was on {report['date']}: {report['hardware']}, "
+            f"The GPU results below are from {report['date']}: {report['hardware']}, "
             f"torch {report['torch']}."
             if report
             else "**Nothing in this cookbook has run on a GPU yet.** The CUDA and NCCL "
@@ -111,7 +111,7 @@ class WhatRanWhere(Generated):
                 run if isinstance(run, str) else f"{run.hardware}, {run.seconds:.0f} s"
             )
             check = checks.pop(recipe.name, None)
-            result = describe(check) if check else "not run"
+            result = describe(check) if check else "no record"
             if check and check.get("code", fingerprint(recipe)) != fingerprint(recipe):
                 result += " (the code has changed since)"
             link = f"[{recipe.name}](/{docname_of(recipe)})"
