@@ -51,6 +51,7 @@ sphinx_gallery_conf = {
 html_theme = "pydata_sphinx_theme"
 html_static_path = ["source/_static"]
 html_css_files = ["cookbook.css"]
+html_search_scorer = "source/_ext/search_scorer.js"
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_show_sourcelink = html_use_index = False
 html_sidebars: dict[str, list[str]] = {"index": [], "getting_started": []}
