@@ -176,8 +176,8 @@ else:
 
 alt = "FSDP2 holds a fraction of DDP's memory, and moves half as much again."
 with figure("from_ddp.png", alt, columns=2) as (left, right):
-    draw_bars(left, held, "bytes held on a rank, for each parameter", "%.1f")
-    draw_bars(right, sent, "bytes moved in a step, for each parameter", "%.1f")
+    draw_bars(left, held, "bytes held on a rank, per parameter", "%.1f")
+    draw_bars(right, sent, "bytes moved in a step, per parameter", "%.1f")
 
 dist.destroy_process_group()
 
