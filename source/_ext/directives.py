@@ -90,18 +90,15 @@ class MigrationDiff(Generated):
 class WhatRanWhere(Generated):
     """Each recipe's recording, beside the committed results of ``make test-gpu``."""
 
-    required_arguments = 1  # the file of results, which need not exist
+    required_arguments = 1  # the file of results
 
     def markdown(self) -> str:
         path = self.env.srcdir / directives.path(self.arguments[0])
-        report = json.loads(path.read_bytes()) if path.exists() else None
-        checks = report["checks"] if report else {}
+        report = json.loads(path.read_bytes())
+        checks = report["checks"]
         text = (
             f"The GPU results below are from {report['date']}: {report['hardware']}, "
             f"torch {report['torch']}."
-            if report
-            else "**Nothing in this cookbook has run on a GPU yet.** The CUDA and NCCL "
-            "paths are written, and guarded as below, but no run has confirmed them."
         )
         text += "\n\n| Recipe | Lowest torch | The run on its page | On GPUs |\n"
         text += "|---|---|---|---|\n"
