@@ -10,6 +10,7 @@ from fsdp2_cookbook.runner.machine import is_strict, why_not_installed
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
+pytest_plugins = ["browsing"]
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

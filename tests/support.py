@@ -15,6 +15,7 @@ from fsdp2_cookbook.kit.token_cache import cached_tokens, mapped_rows
 from fsdp2_cookbook.kit.tokens import BYTE_CODEC
 
 ROOT = Path(__file__).resolve().parents[1]
+HTML = ROOT / "build" / "html"
 ON_RANKS = ROOT / "tests" / "on_ranks"
 FSDP1_SCRIPTS = ROOT / "tests" / "fsdp1_scripts"
 

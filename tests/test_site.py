@@ -1,69 +1,17 @@
 """The built site, in a real browser."""
 
-import functools
-import http.server
 import io
-import os
-import shutil
-import subprocess
-import sys
-import threading
 import zipfile
 
-import nbclient
 import nbformat
 import pytest
-from playwright.sync_api import sync_playwright
-from support import ROOT
+from support import HTML
 
 from fsdp2_cookbook.migrate.findings import entry_for
 from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import gpu_recording, record
 from fsdp2_cookbook.runner.standalone import standalone_files
-
-pytestmark = pytest.mark.site
-HTML = ROOT / "build/html"
-
-
-@pytest.fixture(scope="module")
-def site():
-    subprocess.run(["make", "html", f"PYTHON={sys.executable}"], cwd=ROOT, check=True)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=HTML)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser(site, unless):
-    names = [
-        os.environ.get("CHROMIUM", "chromium"),
-        "chromium-browser",
-        "google-chrome",
-    ]
-    path = next(filter(None, map(shutil.which, names)), None)
-    unless(not path and "no Chromium on PATH, and CHROMIUM names none")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def page(browser, site):
-    """A tab that fails its test on a script error, a 404, or a request elsewhere."""
-    tab, problems = browser.new_page(base_url=site), []
-
-    def block(route):
-        problems.append(route.request.url)
-        route.abort()
-
-    tab.route(lambda url: not url.startswith(site), block)
-    tab.on("pageerror", problems.append)
-    tab.on("response", lambda r: r.status >= 400 and problems.append(r.url))
-    yield tab
-    tab.close()
-    assert not problems
 
 
 def open_recipe(page, recipe):
@@ -151,22 +99,3 @@ def test_search_lands_on_an_old_names_entry(name, page):
     assert first.get_attribute("href") == entry_for(name)
     first.click()
     assert page.locator("section:target > h3").inner_text().startswith(name)
-
-
-@pytest.mark.parametrize("name", ["first_steps", "pretrain"])
-def test_a_downloaded_notebook_runs_on_ranks(name, site, tmp_path):
-    (path,) = HTML.glob(f"_downloads/*/{name}.ipynb")
-    notebook = nbformat.read(path, 4)
-    last = notebook.cells[-1]
-    last.source = last.source.replace('"pretrain.py"', '"pretrain.py", "--steps=2"')
-    nbclient.execute(notebook, cwd=tmp_path)
-    text = "".join(output.get("text", "") for output in last.outputs)
-    assert "rank 1 of 2" in text or "step 2/2" in text
-    assert any("image/png" in output.get("data", {}) for output in last.outputs)
-
-
-def test_a_notebook_fails_when_its_script_does(site, tmp_path):
-    (path,) = HTML.glob("_downloads/*/first_steps.ipynb")
-    notebook = nbformat.reads(path.read_text().replace("launch(ranks=2)", "exit(3)"), 4)
-    with pytest.raises(nbclient.exceptions.CellExecutionError, match="status 3"):
-        nbclient.execute(notebook, cwd=tmp_path)
