@@ -1,0 +1,1 @@
+"""The troubleshooting catalogue: reads its entries, runs them and judges the runs."""

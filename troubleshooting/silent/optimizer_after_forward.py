@@ -1,0 +1,47 @@
+"""The embedding and head never train: the optimizer was built after a forward
+
+Why: The root keeps its weights gathered after a forward, ready for the backward. Until
+then `model.parameters()` yields those temporary copies, and an optimizer built from
+them never updates the root's shards.
+
+Fix: Build the optimizer before the first forward, or call `model.reshard()` first.
+
+An evaluation before training, or a dry run to check shapes, is enough. The blocks still
+train, so the loss falls. With `reshard_after_forward=False`, call `reshard()` on the
+blocks too.
+"""
+
+import torch
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.demo import demo_batch, demo_model, loss_of, my_rows
+from fsdp2_cookbook.kit.toy_job import (
+    my_batches,
+    report,
+    sgd,
+    start_job,
+    train,
+    update_error,
+)
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "finding": "stale-optimizer",
+    "see": ["resharding"],
+    "wrong": "> 0.1",
+    "fixed": "< 1e-4",
+}
+FIXED = False
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+with torch.no_grad():
+    loss_before_training = loss_of(model, my_rows(demo_batch(8, device, seed=9)))
+if FIXED:
+    model.reshard()
+train(model, sgd(model), my_batches(device))
+
+# --- Measure
+report("update error", update_error(model, demo_model(device)))
