@@ -22,6 +22,7 @@ extensions = [
     "gallery",
     "directives",
     "benchmark_tables",
+    "catalogue_pages",
 ]
 exclude_patterns = ["**/*.ipynb", "**sg_execution_times.rst"]
 myst_enable_extensions = ["colon_fence"]

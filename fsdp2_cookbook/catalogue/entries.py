@@ -20,7 +20,7 @@ MEASURE = "\n# --- Measure\n"
 RANK_PREFIX = re.compile(r"\[(?:rank ?|default)\d+\]:?")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     name: str
     symptom: str
@@ -32,12 +32,14 @@ class Entry:
     code: str  # of both versions
     # The rest is what the file declares as ENTRY.
     torch: str
+    mended_in: str = ""
     ranks: int = 2
     packages: Sequence[str] = ()
     finding: str | None = None
     see: Sequence[str] = ()
     message: str = ""
     clue: str = ""
+    echo: bool = False
     waits: Sequence[str] = ()
     warning: str = ""
     wrong: str = ""
@@ -110,4 +112,8 @@ def entries_for_error(text: str) -> list[Entry]:
     """The entries whose message is in a traceback, the likeliest cause first."""
     text = on_one_line(text)
     found = [e for e in all_entries() if e.message and re.search(e.message, text)]
-    return sorted(found, key=lambda e: not (e.clue and re.search(e.clue, text)))
+
+    def doubt(entry: Entry) -> tuple[bool, bool]:
+        return entry.echo, not (entry.clue and re.search(entry.clue, text))
+
+    return sorted(found, key=doubt)

@@ -1,6 +1,7 @@
 """What a run of an entry came to, and whether that is what the entry declares."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -17,8 +18,9 @@ class Rank:
     status: int | None
     output: str
     error: str = ""  # the exception that ended it
-    lines: tuple[str, ...] = ()  # where it raised or waited, outermost first
-    inside: tuple[str, ...] = ()  # the functions on that stack that are not its own
+    traceback: str = ""
+    lines: Sequence[str] = ()  # where it raised or waited, outermost first
+    inside: Sequence[str] = ()  # the functions on that stack that are not its own
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Run:
 
     @property
     def text(self) -> str:
-        return "".join(rank.output + rank.error for rank in self.ranks)
+        return "".join(rank.output + rank.traceback for rank in self.ranks)
 
     @property
     def measured(self) -> tuple[str, str] | None:
@@ -76,9 +78,16 @@ def holds(bound: str, run: Run) -> bool:
     return {"<": value < float(limit), ">": not value <= float(limit)}[side]
 
 
-def unmet_by_wrong(entry: Entry, run: Run) -> str | None:
-    if not entry.runs:
-        return None if run.ok else "run to its end, as this needs a GPU"
+def is_mended(entry: Entry, runs: Runs) -> bool:
+    """Whether these runs were on a torch that no longer has the fault."""
+    found = Version(runs.versions["torch"]).release
+    return bool(entry.mended_in) and found >= Version(entry.mended_in).release
+
+
+def unmet_by_wrong(entry: Entry, runs: Runs) -> str | None:
+    run = runs.wrong
+    if not entry.runs or is_mended(entry, runs):
+        return None if run.ok else "run to its end here"
     if entry.message:
         raised = not run.ok and re.search(entry.message, on_one_line(run.text))
         return None if raised else f"fail with {entry.message!r}"
@@ -94,8 +103,9 @@ def unmet_by_wrong(entry: Entry, run: Run) -> str | None:
 def unmet_by_fixed(entry: Entry, run: Run) -> str | None:
     if not run.ok:
         return "run to its end"
-    if "Warning" in run.text:
-        return "give no warning"
+    for warning in re.findall(r"Warning: .*", run.text):
+        if not (entry.warning and re.search(entry.warning, warning)):
+            return "give no warning"
     return None if holds(entry.fixed, run) else f"measure {entry.fixed}"
 
 
@@ -109,7 +119,7 @@ def account_of(run: Run) -> str:
 
 def complaint_about(entry: Entry, runs: Runs) -> str | None:
     where = f"{entry.name}, on torch {runs.versions['torch']}"
-    if unmet := unmet_by_wrong(entry, runs.wrong):
+    if unmet := unmet_by_wrong(entry, runs):
         return (
             f"{where}: the wrong version should {unmet}, and does not. If an upgrade "
             f"has made the entry obsolete, change or remove it.\n"

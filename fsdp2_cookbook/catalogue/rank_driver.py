@@ -21,12 +21,13 @@ SCRIPT, PATIENCE = sys.argv[1], float(sys.argv[2])
 NOTE = Path(f"rank{os.environ['RANK']}.json").resolve()
 
 
-def note(stack: traceback.StackSummary, error: str = "") -> None:
+def note(stack: traceback.StackSummary, error: str = "", trace: str = "") -> None:
     # The kit is inlined, so the script's frames include the kit's.
     lines = [frame.line for frame in stack if frame.filename == SCRIPT]
     inside = [frame.name for frame in stack if frame.filename != SCRIPT]
-    scratch = NOTE.with_suffix(f".{threading.get_ident()}")
-    scratch.write_text(json.dumps({"lines": lines, "inside": inside, "error": error}))
+    fields = {"lines": lines, "inside": inside, "error": error, "traceback": trace}
+    scratch = NOTE.with_suffix(".part")
+    scratch.write_text(json.dumps(fields))
     scratch.replace(NOTE)
 
 
@@ -61,7 +62,7 @@ def main() -> None:
             sys.stdout.flush()
     except BaseException as error:  # DCP's CheckpointException is no Exception
         message = "".join(traceback.format_exception_only(error))
-        note(traceback.extract_tb(error.__traceback__), message)
+        note(traceback.extract_tb(error.__traceback__), message, traceback.format_exc())
         sys.exit(1)
 
 

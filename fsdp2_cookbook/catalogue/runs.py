@@ -5,14 +5,17 @@ import hashlib
 import json
 import platform
 import re
+import signal
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock
 from packaging.requirements import Requirement
 
@@ -28,7 +31,8 @@ DRIVER = Path(__file__).with_name("rank_driver.py")
 # The seconds for which every rank must be idle at once before it counts as a hang.
 # Where none is expected, a wrong verdict would be a false alarm, so wait far longer.
 PATIENCE = {"expected": 0.75, "unexpected": 30}
-PACKAGE_FOLDER = re.compile(r"/\S*/(?:site|dist)-packages/")
+# The folders of the machine that ran it, or that built torch, tell a reader nothing.
+LIBRARY_FOLDER = re.compile(r"/\S*/(?:site-packages|dist-packages|third_party)/")
 
 
 def file_name(entry: Entry, fixed: bool) -> str:
@@ -59,7 +63,14 @@ def run_script(script: str, ranks: int, hang_expected: bool = False) -> Run:
             found = list(map(read_note, notes))
             if all(note and not note["error"] for note in found):
                 waits.extend(found)
-        for process in processes if waits else ():
+        if not waits:
+            return
+        for process in processes:  # it ends a rank, unless that dumps its stack on it
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(process.pid).send_signal(signal.SIGUSR2)
+        for process in processes:
+            process.join(1)
+        for process in processes:
             process.kill()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -72,11 +83,11 @@ def run_script(script: str, ranks: int, hang_expected: bool = False) -> Run:
 
     def tidy(text: str) -> str:
         text = GLOO_GREETING.sub("", text).replace(f"{scratch}/", "")
-        return PACKAGE_FOLDER.sub("", text)
+        return LIBRARY_FOLDER.sub("", text)
 
     results = []
     for rank, place in enumerate(places):
-        place["error"] = tidy(place.get("error", ""))
+        place |= {key: tidy(place.get(key, "")) for key in ("error", "traceback")}
         output = tidy(outcome.outputs[rank])
         results.append(Rank(outcome.statuses[rank], output, **place))
     return Run(bool(waits), results)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .checks import whole
 from .demo import demo_batch, loss_of, my_rows
+from .measures import TensorMemory
 from .ranks import start_ranks
 
 
@@ -57,17 +58,28 @@ def flat_weights(model: nn.Module) -> Tensor:
     return torch.cat([whole(weight).flatten().double() for _, weight in named])
 
 
-def update_error(
-    model: nn.Module, start: nn.Module, batches: Iterable[Tensor] | None = None
-) -> float:
-    """How far ``model`` is from where one process takes ``start`` with ``sgd``.
+def error_of_move(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
+    """The distance from ``reference``, relative to how far that moved from ``start``.
 
-    The distance is relative to how far that one moved, so an untrained model has 1.
+    A model that did not train at all has 1.
     """
-    reference, before = copy.deepcopy(start), flat_weights(start)
-    train(reference, sgd(reference), batches or global_batches(before.device))
-    expected = flat_weights(reference)
-    return float((flat_weights(model) - expected).norm() / (expected - before).norm())
+    actual, expected, before = map(flat_weights, (model, reference, start))
+    return float((actual - expected).norm() / (expected - before).norm())
+
+
+def update_error(model: nn.Module, start: nn.Module) -> float:
+    """That error, against one process that trains ``start`` on the global batches."""
+    reference = copy.deepcopy(start)
+    device = next(reference.parameters()).device
+    train(reference, sgd(reference), global_batches(device))
+    return error_of_move(model, reference, start)
+
+
+def peak_megabytes(model: nn.Module, device: torch.device) -> float:
+    """The most that this rank's tensors take up during one more step."""
+    with TensorMemory(device) as memory:
+        train(model, sgd(model), my_batches(device, steps=1))
+    return max(memory.timeline) / 1e6
 
 
 def report(label: str, value: float) -> None:

@@ -1,0 +1,29 @@
+"""The runs that the guide to hangs shows: entries that hang, with a tool turned on."""
+
+from dataclasses import replace
+
+from .entries import TROUBLESHOOTING, Entry, find_entry
+
+# torch reads the variable on import, and forked ranks have that behind them.
+DEBUG_DETAIL = """\
+import os
+import torch.distributed
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+torch.distributed.set_debug_level_from_env()
+"""
+
+
+def with_prelude(name: str, suffix: str, prelude: str) -> Entry:
+    entry = find_entry(name)
+    return replace(entry, name=f"{name}+{suffix}", imports=prelude + entry.imports)
+
+
+def guide_entries() -> dict[str, Entry]:
+    dump_stacks = (TROUBLESHOOTING / "dump_stacks.py").read_text(encoding="utf-8")
+    caught = with_prelude("branches_differ", "detail", DEBUG_DETAIL)
+    mismatch = "Detected mismatch between collectives on ranks"
+    return {
+        "stacks": with_prelude("save_on_one_rank", "stacks", dump_stacks),
+        "detail": replace(caught, message=mismatch, waits=()),
+        "detail misses": with_prelude("gather_on_one_rank", "detail", DEBUG_DETAIL),
+    }

@@ -1,0 +1,108 @@
+"""Lays out a troubleshooting entry and its two runs as a MyST page."""
+
+import difflib
+import re
+
+from directives import fenced
+from gallery import docname_of
+
+from fsdp2_cookbook.catalogue.entries import Entry
+from fsdp2_cookbook.catalogue.evidence import failure_in, printed_in, waits_in
+from fsdp2_cookbook.catalogue.outcomes import Runs, is_mended
+from fsdp2_cookbook.catalogue.runs import file_name
+from fsdp2_cookbook.runner.recipes import find_recipe
+
+UPDATE_ERROR = (
+    "The update error is 0 for a right run, and 1 for a model that did not train."
+)
+
+
+def as_text(text: str) -> str:
+    """Escaped, so that Markdown leaves it as it is."""
+    return re.sub(r"([\\`*_<>\[\]|$])", r"\\\1", text)
+
+
+def output(caption: str, text: str, kind: str = "") -> str:
+    options = f":class: recorded-output\n:caption: {as_text(caption)}"
+    block = fenced("{code-block} none", f"{options}\n\n{text}")
+    return fenced(f"{{container}} recorded evidence {kind}", block)
+
+
+def rubric(text: str) -> str:
+    """Not a heading: search would find the same one on every entry's page."""
+    return fenced(f"{{rubric}} {text}", "")
+
+
+def what_happens(entry: Entry, runs: Runs | str) -> str:
+    if not entry.runs:
+        label = (
+            "**This needs a GPU, and is not reproduced here.** The message is quoted "
+            f"from torch's `{entry.quoted_from}`.\n\n"
+        )
+        return label + output("On GPUs", entry.on_gpus, "gone-wrong")
+    if isinstance(runs, str):
+        return f"**Not run in this build:** {runs}\n"
+    if is_mended(entry, runs):
+        return f"This no longer happens, since torch {entry.mended_in}.\n"
+    if entry.message:
+        return output(*failure_in(entry, runs.wrong), "gone-wrong")
+    if entry.waits:
+        return output("The job hangs", waits_in(entry, runs.wrong), "gone-wrong")
+    block = output("It ends with no error", printed_in(runs.wrong), "gone-wrong")
+    explained = "update error" in runs.wrong.text
+    return block + fenced("{container} provenance", UPDATE_ERROR) * explained
+
+
+def the_code(entry: Entry, runs: Runs | str) -> str:
+    wrong, fixed = (entry.job(fixed).splitlines() for fixed in (False, True))
+    diff = list(difflib.unified_diff(wrong, fixed, n=2, lineterm=""))[3:]
+    page = rubric("The code that goes wrong") + fenced("python", "\n".join(wrong))
+    if not entry.runs and not isinstance(runs, str):
+        page += output("On CPU ranks, it runs", printed_in(runs.wrong))
+    page += rubric("The fix")
+    changes = "\n".join(re.sub("^@@.*", " …", line) for line in diff)
+    page += f"```diff\n{changes}\n```\n"  # `fenced` would strip the first indent
+    if not isinstance(runs, str):
+        page += output("With the fix, on CPU ranks", printed_in(runs.fixed))
+    whole = fenced("python", entry.script(fixed=True, measured=True))
+    return page + fenced("{dropdown} The fixed script, with its measurement", whole)
+
+
+def run_box(entry: Entry, runs: Runs | str) -> str:
+    wrong, fixed = file_name(entry, fixed=False), file_name(entry, fixed=True)
+    command = f"torchrun --standalone --nproc-per-node {entry.ranks} {wrong}"
+    links = (
+        f"{{download}}`Script that goes wrong <downloads/{wrong}>` "
+        f"{{download}}`Fixed script <downloads/{fixed}>`"
+    )
+    origin = f"The entry holds for `torch{entry.torch}`"
+    origin += f", and torch {entry.mended_in} mends it." if entry.mended_in else "."
+    if not isinstance(runs, str):
+        versions = ", ".join(f"{name} {v}" for name, v in runs.versions.items())
+        origin = (
+            f"Both ran on {entry.ranks} CPU ranks over gloo ({runs.cpu}), with "
+            f"{versions}, on {runs.date}, and not on GPUs. {origin}"
+        )
+    origin += " [How the entries work](index.md#how-the-entries-work)."
+    body = fenced("bash", command) + fenced("{container} downloads", links)
+    body += fenced("{container} provenance", origin)
+    return rubric("Run it") + fenced("{container} run-box", body)
+
+
+def entry_page(entry: Entry, runs: Runs | str) -> str:
+    """``runs`` is the reason if there are none."""
+    parts = [f"# {as_text(entry.title)}", what_happens(entry, runs)]
+    parts += [f"**Why.** {entry.why}", f"**Fix.** {entry.fix}", entry.notes]
+    pointers = []
+    if entry.finding:
+        pointers.append(
+            "`fsdp2-cookbook check` finds this in your own script, as "
+            f"`{entry.finding}`."
+        )
+    if entry.waits:
+        pointers.append("In a real job, [find the rank and the line](finding_a_hang).")
+    if entry.see:
+        links = [f"[](/{docname_of(find_recipe(name))})" for name in entry.see]
+        pointers.append(f"Recipe{'s' * (len(links) > 1)}: {'; '.join(links)}.")
+    parts += [the_code(entry, runs), " ".join(pointers), run_box(entry, runs)]
+    return "\n\n".join(filter(None, parts))

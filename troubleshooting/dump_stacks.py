@@ -1,0 +1,4 @@
+import faulthandler
+import signal
+
+faulthandler.register(signal.SIGUSR2)  # print every thread's stack, and carry on

@@ -1,0 +1,42 @@
+"""FSDP state has already been lazily initialized: a part ran before the root
+
+Why: The first sharded module to run takes itself for the root. Here the embedding ran
+alone first, and the real root then found it already set up.
+
+Fix: Run a forward of the whole model before you call any sharded part of it alone.
+"""
+
+import torch
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.demo import demo_batch, demo_model, my_rows
+from fsdp2_cookbook.kit.toy_job import (
+    my_batches,
+    report,
+    sgd,
+    start_job,
+    train,
+    update_error,
+)
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "message": "state has already been lazily initialized",
+    "see": ["what_to_shard"],
+    "fixed": "< 1e-4",
+}
+FIXED = False
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (model.embedding, *model.blocks, model):
+    fully_shard(module, mesh=mesh)
+optimizer = sgd(model)
+with torch.no_grad():
+    if FIXED:
+        model(my_rows(demo_batch(2, device)))
+    vectors = model.embedding(torch.arange(4, device=device))
+train(model, optimizer, my_batches(device))
+
+# --- Measure
+report("update error", update_error(model, demo_model(device)))

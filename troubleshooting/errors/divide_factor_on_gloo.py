@@ -1,0 +1,42 @@
+"""Cannot use ReduceOp.PREMUL_SUM with Gloo: a divide factor on CPU ranks
+
+Why: With `set_gradient_divide_factor`, FSDP2 scales inside the reduction, by an
+operation that NCCL has and gloo lacks.
+
+Fix: Also call `set_force_sum_reduction_for_comms(True)`. Make both calls on every
+sharded module, as neither recurses.
+"""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.demo import demo_model
+from fsdp2_cookbook.kit.toy_job import (
+    my_batches,
+    report,
+    start_job,
+    train,
+    update_error,
+)
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "message": "Cannot use ReduceOp.PREMUL_SUM",
+    "see": ["token_weighted_loss"],
+    "fixed": "< 1e-4",
+}
+FIXED = False
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+    module.set_gradient_divide_factor(1.0)
+    if FIXED:
+        module.set_force_sum_reduction_for_comms(True)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / dist.get_world_size())
+train(model, optimizer, my_batches(device))
+
+# --- Measure
+report("update error", update_error(model, demo_model(device)))

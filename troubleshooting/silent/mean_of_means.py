@@ -1,0 +1,65 @@
+"""The loss depends on the rank count: a mean of means
+
+Why: FSDP2 averages the ranks' gradients equally. If each rank takes the mean over its
+own tokens, a token on a rank that has few counts for more. Micro-batches have the same
+fault.
+
+Fix: Sum the loss, divide by the number of tokens on all ranks, and multiply by the
+number of ranks.
+"""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.demo import demo_model
+from fsdp2_cookbook.kit.toy_job import (
+    error_of_move,
+    global_batches,
+    report,
+    sgd,
+    start_job,
+)
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "see": ["token_weighted_loss"],
+    "wrong": "> 0.1",
+    "fixed": "< 1e-4",
+}
+FIXED = False
+
+
+def loss_and_tokens(model: nn.Module, batch: Tensor, rank: int) -> tuple[Tensor, int]:
+    """The summed loss. Rank 0's rows are short."""
+    rows = batch.chunk(2)[rank][:, : (5, 17)[rank]]
+    loss = F.cross_entropy(model(rows[:, :-1]).mT, rows[:, 1:], reduction="sum")
+    return loss, rows[:, 1:].numel()
+
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+optimizer = sgd(model)
+for batch in global_batches(device):
+    loss, tokens = loss_and_tokens(model, batch, dist.get_rank())
+    if FIXED:
+        everywhere = torch.tensor(tokens, device=device)
+        dist.all_reduce(everywhere)
+        (loss * dist.get_world_size() / everywhere).backward()
+    else:
+        (loss / tokens).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+# --- Measure
+reference = demo_model(device)
+for batch in global_batches(device):
+    (short, few), (long, many) = (loss_and_tokens(reference, batch, r) for r in (0, 1))
+    ((short + long) / (few + many)).backward()
+    sgd(reference).step()
+    reference.zero_grad()
+report("update error", error_of_move(model, reference, demo_model(device)))

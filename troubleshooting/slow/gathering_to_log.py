@@ -1,0 +1,53 @@
+"""Logging is slow: every gradient is gathered to take its norm
+
+Why: `full_tensor()` is an all-gather. Called on each gradient, it sends the whole model
+again, in one blocking collective for each tensor.
+
+Fix: Reduce on the shards first, and gather only the result. `get_total_norm` does so,
+and `clip_grad_norm_` returns that norm.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import get_total_norm
+
+from fsdp2_cookbook.kit.demo import demo_model, loss_of
+from fsdp2_cookbook.kit.measures import Traffic
+from fsdp2_cookbook.kit.ranks import show
+from fsdp2_cookbook.kit.toy_job import my_batches, report, sgd, start_job
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "see": ["clipping_and_optimizers"],
+    "wrong": "> 20",
+    "fixed": "< 2",
+}
+FIXED = False
+
+
+def gradient_norm() -> Tensor:
+    gradients = [weight.grad for weight in model.parameters()]
+    if FIXED:
+        norm: Any = get_total_norm(gradients)
+        return norm.full_tensor()
+    else:
+        return get_total_norm([gradient.full_tensor() for gradient in gradients])
+
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+optimizer = sgd(model)
+for batch in my_batches(device, steps=2):
+    optimizer.zero_grad()
+    loss_of(model, batch).backward()
+    show(f"gradient norm {gradient_norm():.4f}")
+    optimizer.step()
+
+# --- Measure
+with Traffic() as traffic:
+    gradient_norm()
+report("collectives for one norm", len(traffic.calls))

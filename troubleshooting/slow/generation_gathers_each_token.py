@@ -1,0 +1,52 @@
+"""Generation is slow: the weights are gathered for every token
+
+Why: Each token is a forward, and each forward gathers and frees every block, for very
+little compute.
+
+Fix: If the whole model fits, call `set_reshard_after_forward(False)` while you
+generate. Afterwards turn it back on, and call `reshard()` on every sharded module.
+"""
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.demo import demo_batch, demo_model, my_rows
+from fsdp2_cookbook.kit.measures import Traffic
+from fsdp2_cookbook.kit.toy_job import my_batches, report, sgd, start_job, train
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "see": ["evaluate_and_generate", "resharding"],
+    "wrong": "> 16",
+    "fixed": "< 4",
+}
+FIXED = False
+
+
+@torch.no_grad()
+def generate(text: Tensor) -> Tensor:
+    if FIXED:
+        model.set_reshard_after_forward(False)
+    for _ in range(8):
+        text = torch.cat([text, model(text)[:, -1:].argmax(-1)], dim=1)
+    if FIXED:
+        for block in model.blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()
+    model.reshard()
+    return text
+
+
+device, mesh = start_job()
+model = demo_model(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+train(model, sgd(model), my_batches(device))
+prompt = my_rows(demo_batch(2, device))
+generate(prompt)
+
+# --- Measure
+with Traffic() as traffic:
+    generate(prompt)
+report("all-gathers for 8 tokens", traffic.count("all-gather"))
