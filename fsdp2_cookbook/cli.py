@@ -52,17 +52,42 @@ def build_parser() -> argparse.ArgumentParser:
         "path", type=Path, metavar="PATH", help="a Python or YAML file, or a folder"
     )
     migrate.add_argument("--write", action="store_true", help="apply the diff")
+
+    check = commands.add_parser(
+        "check",
+        help="watch a training script for FSDP2 mistakes",
+        usage="%(prog)s SCRIPT [--ranks N] [--steps K] [--json] [-- ARGS]",
+        description="Run SCRIPT on real ranks, watch its first steps, and stop it. "
+        "What follows -- goes to the script.",
+        epilog="Status: 0 nothing found, 1 findings, 2 could not be checked.",
+    )
+    check.add_argument("script", type=Path, metavar="SCRIPT", help="as for torchrun")
+    check.add_argument(
+        "--ranks",
+        type=whole_number(1),
+        metavar="N",
+        help="processes to start (default: one a GPU, and at least 2)",
+    )
+    check.add_argument(
+        "--steps",
+        type=whole_number(0),
+        default=5,
+        metavar="K",
+        help="optimizer steps to watch; 0 watches to the end (default: %(default)s)",
+    )
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
 def main() -> None:
     ours, theirs = sys.argv[1:], []
-    if ours[:1] == ["run"] and "--" in ours:
+    passes_flags_on = ours[:1] in (["run"], ["check"])
+    if passes_flags_on and "--" in ours:
         ours, theirs = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
     parser = build_parser()
     args, unknown = parser.parse_known_args(ours)
     if unknown:
-        hint = "; a recipe's own flags go after --" if args.command == "run" else ""
+        hint = "; the script's own flags go after --" if passes_flags_on else ""
         parser.error(f"unknown argument {unknown[0]}{hint}")
     try:
         if args.command == "list":
@@ -75,6 +100,10 @@ def main() -> None:
             from .migrate.command import migrate  # libcst is slow to import
 
             sys.exit(migrate(args.path, args.write))
+        elif args.command == "check":
+            from .check.command import check
+
+            sys.exit(check(args.script, args.ranks, args.steps, theirs, args.json))
         else:
             recipe = find_recipe(args.name)
             script = copy_recipe(recipe, args.folder, args.force)

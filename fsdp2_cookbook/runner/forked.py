@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,23 +44,67 @@ class Outcome:
         return "".join(self.outputs)
 
 
-def be_a_rank(command: list[str], cwd: Path, env: dict[str, str], log: Path) -> None:
+def rank_environments(
+    ranks: int,
+    scratch: Path,
+    env: Mapping[str, str] | None = None,
+    nodes: int = 1,
+    on_gpus: bool = False,
+) -> Iterator[dict[str, str]]:
+    """Each rank's variables, as torchrun sets them."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    for rank in range(ranks):
+        node, local_rank = divmod(rank, ranks // nodes)
+        folder = scratch / f"node{node}" / str(local_rank)
+        folder.mkdir(parents=True)
+        place = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+            "RANK": rank,
+            "WORLD_SIZE": ranks,
+            "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": nodes,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": ranks // nodes,
+            "TORCHELASTIC_ERROR_FILE": folder / "error.json",
+            "TORCHELASTIC_RUN_ID": scratch.name,
+        }
+        if not on_gpus:
+            place["CUDA_VISIBLE_DEVICES"] = ""
+        variables = local_environment(ranks) | dict(os.environ) | dict(env or {})
+        yield variables | {name: str(value) for name, value in place.items()}
+
+
+def become_rank(command: list[str], cwd: Path, env: dict[str, str]) -> None:
+    """Make this process look as if Python had been started with ``command``."""
     import torch
 
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
-    with log.open("wb") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     sys.argv = command
     sys.path.insert(0, str(Path(command[0]).resolve().parent))
+
+
+def be_a_rank(command: list[str], cwd: Path, env: dict[str, str], log: Path) -> None:
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    become_rank(command, cwd, env)
     try:
         runpy.run_path(command[0], run_name="__main__")
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+
+
+def fork_context() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    return context
 
 
 def run_forked(
@@ -75,31 +119,11 @@ def run_forked(
 
     ``meanwhile`` is called with the ranks' processes once they have started.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    context = fork_context()
     with tempfile.TemporaryDirectory() as scratch:
         logs, processes = [], []
-        for rank in range(ranks):
-            node, local_rank = divmod(rank, ranks // nodes)
-            folder = Path(scratch, f"node{node}", str(local_rank))
-            folder.mkdir(parents=True)
-            place = {
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": port,
-                "RANK": rank,
-                "WORLD_SIZE": ranks,
-                "GROUP_RANK": node,
-                "LOCAL_RANK": local_rank,
-                "LOCAL_WORLD_SIZE": ranks // nodes,
-                "TORCHELASTIC_ERROR_FILE": folder / "error.json",
-                "CUDA_VISIBLE_DEVICES": "",
-            }
-            variables = local_environment(ranks) | dict(os.environ) | dict(env or {})
-            variables |= {name: str(value) for name, value in place.items()}
-            logs.append(folder / "output")
+        for variables in rank_environments(ranks, Path(scratch), env, nodes):
+            logs.append(Path(variables["TORCHELASTIC_ERROR_FILE"]).with_name("output"))
             arguments = list(map(str, command)), cwd, variables, logs[-1]
             processes.append(context.Process(target=be_a_rank, args=arguments))
             processes[-1].start()

@@ -91,7 +91,7 @@ class Recipe:
 
     @cached_property
     def needs(self) -> Needs:
-        for statement in ast.parse(self.source).body:
+        for statement in ast.walk(ast.parse(self.source)):
             match statement:
                 case ast.Expr(ast.Call(ast.Name("launch"), [], keywords)):
                     values = {str(k.arg): ast.literal_eval(k.value) for k in keywords}

@@ -5,16 +5,21 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from docutils import nodes
 from docutils.parsers.rst import directives
 from gallery import docname_of, recording_for
 from sphinx.application import Sphinx
+from sphinx.errors import ExtensionError
 from sphinx.util.docutils import SphinxDirective
 
+from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.migrate.python_code import migrate_python
 from fsdp2_cookbook.runner.cells import split_cells
+from fsdp2_cookbook.runner.machine import cpu_description
 from fsdp2_cookbook.runner.recipes import RECIPES, all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import fingerprint
 
@@ -33,6 +38,20 @@ class Generated(SphinxDirective):
 def fenced(head: str, text: str) -> str:
     fence = "~" * max(3, text.count("~") + 1)  # longer than any run inside the text
     return f"{fence}{head}\n{text.strip()}\n{fence}\n"
+
+
+def recorded(text: str, hardware: str) -> str:
+    options = f":class: recorded-output\n:caption: Output on {hardware}"
+    block = fenced("{code-block} none", f"{options}\n\n{text}")
+    return fenced("{container} recorded", block)
+
+
+def run_command(*args: str, cwd: str | None = None) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "fsdp2_cookbook", *args]
+    paths = os.pathsep.join([str(RECIPES.parent), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"COLUMNS": "86", "NO_COLOR": "1", "PYTHONPATH": paths}
+    env["CUDA_VISIBLE_DEVICES"] = ""  # the captions name the CPU
+    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
 
 
 class KeyLines(Generated):
@@ -55,9 +74,7 @@ class RecordedOutput(Generated):
         if isinstance(recording, str):
             return f"Not run in this build: {recording}"
         text = "".join(cell[0] for cell in recording.outputs)
-        options = f":class: recorded-output\n:caption: Output on {recording.hardware}"
-        block = fenced("{code-block} none", f"{options}\n\n{text}")
-        return fenced("{container} recorded", block)
+        return recorded(text, recording.hardware)
 
 
 class CommandHelp(Generated):
@@ -66,10 +83,26 @@ class CommandHelp(Generated):
     optional_arguments = 3
 
     def markdown(self) -> str:
-        command = [sys.executable, "-m", "fsdp2_cookbook", *self.arguments, "--help"]
-        paths = os.pathsep.join([str(RECIPES.parent), os.environ.get("PYTHONPATH", "")])
-        env = os.environ | {"COLUMNS": "86", "NO_COLOR": "1", "PYTHONPATH": paths}
-        return fenced("none", subprocess.check_output(command, env=env, text=True))
+        done = run_command(*self.arguments, "--help")
+        done.check_returncode()
+        return fenced("none", done.stdout)
+
+
+class CheckReport(Generated):
+    """What ``check`` prints for the wrong version of a troubleshooting entry."""
+
+    required_arguments = 1
+
+    def markdown(self) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            script = find_entry(self.arguments[0]).script(fixed=False)
+            Path(folder, "train.py").write_text(script, encoding="utf-8")
+            done = run_command("check", "train.py", "--ranks=2", cwd=folder)
+        if done.returncode != 1:
+            raise ExtensionError(f"check found nothing:\n{done.stdout}{done.stderr}")
+        return recorded(
+            done.stdout.strip(), f"2 CPU ranks over gloo ({cpu_description()})"
+        )
 
 
 class MigrationDiff(Generated):
@@ -137,6 +170,7 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.add_directive("key-lines", KeyLines)
     app.add_directive("recorded-output", RecordedOutput)
     app.add_directive("command-help", CommandHelp)
+    app.add_directive("check-report", CheckReport)
     app.add_directive("migration-diff", MigrationDiff)
     app.add_directive("what-ran-where", WhatRanWhere)
     return {"parallel_read_safe": True}

@@ -1,0 +1,1 @@
+"""``fsdp2-cookbook check``: watches a user's script on real ranks."""

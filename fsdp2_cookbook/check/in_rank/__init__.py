@@ -1,0 +1,1 @@
+"""What runs inside each rank, beside the user's script. It issues no collectives."""

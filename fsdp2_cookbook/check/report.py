@@ -1,0 +1,159 @@
+"""The verdict, as an object for JSON and as text."""
+
+import linecache
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from ..catalogue.entries import entries_for_error, find_entry
+from .events import Failed
+from .findings import CHECKS, Finding, Stack, counted
+from .job import Job
+
+Report = dict[str, Any]
+WANTS_GPU = re.compile(
+    r"not compiled with CUDA|NCCL built in|only supported with GPUs|no NVIDIA driver"
+    r"|No CUDA GPUs|_cuda_\w+'|CUDA driver|CUDA.* not available|invalid device ordinal"
+    r"|Cannot access accelerator|not linked with support for cuda|'CUDA' backend",
+    re.I,
+)
+ASKS_FOR_GPU = re.compile(r"cuda|nccl|gpu", re.I)
+MOST_CAUSES = 4
+
+
+def place_of(stack: Stack) -> Report:
+    line = stack[-1] if stack else None
+    place = {"file": line and line.file, "line": line and line.number}
+    return place | {"stack": list(map(str, stack))}
+
+
+def source_of(place: Report) -> str:
+    if not place["file"]:
+        return ""
+    linecache.checkcache(place["file"])
+    return linecache.getline(place["file"], place["line"]).strip()
+
+
+def finding_report(finding: Finding) -> Report:
+    entry = find_entry(finding.entry)
+    return {
+        "id": finding.id,
+        "message": finding.message,
+        **place_of(finding.stack),
+        "ranks": list(finding.ranks),
+        "fix": finding.fix or entry.fix,
+        "entry": entry.page,
+    }
+
+
+def error_of(message: str, stack: Stack = (), traceback: str = "") -> Report:
+    causes = [
+        {"why": entry.why, "fix": entry.fix, "entry": entry.page}
+        for entry in entries_for_error(traceback)[:MOST_CAUSES]
+    ]
+    place = place_of(stack)
+    return {"message": message, **place, "causes": causes, "traceback": traceback}
+
+
+def gpu_advice(ranks: int, gpus: int) -> str:
+    has = f"{gpus} for {ranks} ranks: pass --ranks {gpus}" if gpus else "none"
+    return (
+        f"It hard-codes CUDA, so it needs a GPU for each rank, and this machine has "
+        f"{has}. To check it on CPU ranks, let it choose the CPU and gloo where "
+        "torch.cuda.is_available() is false."
+    )
+
+
+def wants_gpu(failure: Failed) -> bool:
+    line = source_of(place_of(failure.stack))
+    gave_up = re.match(r"assert\b|raise\b|(sys\.)?exit\(", line)
+    asked = gave_up and ASKS_FOR_GPU.search(f"{failure.error} {line}")
+    divides = "ZeroDivision" in failure.error and "device_count" in line
+    return bool(asked or divides or WANTS_GPU.search(failure.error))
+
+
+def error_report(job: Job, script: Path, on_gpus: bool, gpus: int) -> Report | None:
+    advice = "" if on_gpus else "\n" + gpu_advice(len(job.ranks), gpus)
+    if found := job.failure():
+        rank, failure = found
+        message = f"The script failed on rank {rank}: {failure.error}"
+        if advice and wants_gpu(failure):
+            return error_of(message + advice, failure.stack)
+        return error_of(message, failure.stack, failure.traceback)
+    if job.trouble:
+        return error_of(f"The check is incomplete: {job.trouble}")
+    if job.steps() or job.findings():
+        return None
+    message = (
+        "The script ended without an optimizer step after a forward pass, so nothing "
+        "is known of its training. Is a flag missing, or did it resume a finished run?"
+    )
+    if (
+        advice
+        and not job.ledger.matched
+        and ASKS_FOR_GPU.search(script.read_text(errors="replace"))
+    ):
+        message += " If it gave up for want of CUDA, it needs a GPU for each rank."
+    return error_of(message)
+
+
+def report_of(job: Job, on_gpus: bool, error: Report | None) -> Report:
+    exercised = job.checks_exercised()
+    return {
+        "findings": list(map(finding_report, job.findings())),
+        "error": error,
+        "ranks": len(job.ranks),
+        "device": "gpu" if on_gpus else "cpu",
+        "steps": job.steps(),
+        "stopped": any(rank.stopped for rank in job.ranks),
+        "exercised": exercised,
+        "not_exercised": {k: why for k, why in CHECKS.items() if k not in exercised},
+    }
+
+
+def status_of(report: Report) -> int:
+    return 1 if report["findings"] else 2 if report["error"] else 0
+
+
+def wrapped(text: str, indent: str = "  ", hanging: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        86, indent, indent + hanging, break_long_words=False, break_on_hyphens=False
+    )
+    return [line for paragraph in text.splitlines() for line in wrapper.wrap(paragraph)]
+
+
+def block(title: str, item: Report, causes: list[Report]) -> list[str]:
+    lines = [f"{item['file']}:{item['line']}: {title}" if item["file"] else title]
+    lines += [f"    {source}"] if (source := source_of(item)) else []
+    if callers := item["stack"][:-1]:
+        lines.append(f"    (called from {' > '.join(callers)})")
+    summary, _, details = item["message"].partition("\n")
+    lines += [*wrapped(summary), *wrapped(details, hanging="    ")]
+    for index, cause in enumerate(causes):
+        if "why" in cause:
+            lines += ["", *wrapped(f"{'Or' if index else 'Why'}: {cause['why']}")]
+        lines += [*wrapped(f"Fix: {cause['fix']}"), f"  See {cause['entry']}"]
+    return [*lines, ""]
+
+
+def text_of(report: Report) -> str:
+    lines, findings, error = [], report["findings"], report["error"]
+    for finding in findings:
+        lines += block(finding["id"], finding, [finding])
+    if error:
+        lines += block("error", error, error["causes"])
+    if report["exercised"]:
+        lines += wrapped(f"Exercised: {', '.join(report['exercised'])}.", "")
+        lines += ["Not exercised:"] * bool(report["not_exercised"])
+        lines += [f"  {k}: {why}" for k, why in report["not_exercised"].items()]
+        lines.append("")
+    verdict = counted(len(findings), "finding")
+    if not findings:
+        verdict = "Could not be checked" if error else "Nothing found"
+    ranks = counted(report["ranks"], f"{report['device'].upper()} rank")
+    steps = counted(report["steps"], "step")
+    end = " Stopped there; --steps 0 watches to the end." * report["stopped"]
+    lines.append(f"{verdict}: watched {steps} on {ranks}.{end}")
+    # A script's message must not be able to steer the terminal.
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
