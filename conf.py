@@ -23,6 +23,7 @@ extensions = [
     "directives",
     "benchmark_tables",
     "catalogue_pages",
+    "concept_pages",
 ]
 exclude_patterns = ["**/*.ipynb", "**sg_execution_times.rst"]
 myst_enable_extensions = ["colon_fence"]

@@ -1,0 +1,1 @@
+"""What the concept pages import: their measurements, and ways to show them."""

@@ -1,0 +1,56 @@
+"""Tensor memory by kind through a step in bf16, under several settings."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from .ledger import Ledger
+from .model import MIXED, Transformer, shard, sizes_of, token_rows
+
+
+def trace(
+    tokens: int = 256,
+    vocabulary: int = 512,
+    shards: int = 4,
+    recompute: bool = False,
+    reshard: bool | None = None,
+    one_group: bool = False,
+    backwards: int = 1,
+    fused: bool = True,
+) -> dict[str, Any]:
+    shape = dist.get_world_size() // shards, shards
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("apart", "shard"))["shard"]
+    model = Transformer(4, vocabulary, recompute)
+    if one_group:
+        fully_shard(model, mesh=mesh, mp_policy=MIXED)
+    else:
+        shard(model, mesh, mp_policy=MIXED, reshard_after_forward=reshard)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused, foreach=not fused)
+
+    ledger = Ledger(model, optimizer)
+    ledger.train_step(token_rows(1, 1))  # makes the optimizer's state
+    ledger.train_step(token_rows(tokens // 16, 16), backwards)
+    stocks = range(len(ledger.stocks))
+    return {
+        "sizes": sizes_of(model) | {"N": shards, "T": tokens},
+        "timeline": [ledger.totals(stock, lambda e: e.kind) for stock in stocks],
+        "at": {f"{event} {group}".strip(): at for event, group, at in ledger.events},
+    }
+
+
+def measure() -> dict[str, Any]:
+    return {
+        "default": trace(),
+        "two ranks": trace(shards=2),
+        "few tokens": trace(tokens=16),
+        "large vocabulary": trace(vocabulary=4096),
+        "large vocabulary, few tokens": trace(tokens=16, vocabulary=4096),
+        "checkpointing": trace(recompute=True),
+        "no resharding": trace(reshard=False),
+        "one group": trace(one_group=True),
+        "no sync": trace(backwards=2),
+        "foreach": trace(tokens=16, fused=False),
+    }
