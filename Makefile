@@ -8,8 +8,9 @@ endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 TORCH ?= $(shell grep '^torch==' requirements.txt)
 PORT ?= 8000
+AXE := axe-core@4.14.1
 
-.PHONY: help install train html serve lint pytest test test-fast test-gpu test-faults test-slurm bench clean
+.PHONY: help install axe train html serve picture lint pytest test test-fast test-gpu test-faults test-slurm bench clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -24,6 +25,9 @@ install: $(INSTALLED) ## create .venv; TORCH='torch==2.11.*' picks another torch
 	.venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
+axe: ## fetch axe-core into build/, for the accessibility tests; needs npm
+	npm install --silent --no-save --no-audit --ignore-scripts --prefix build/axe $(AXE)
+
 train: $(INSTALLED) ## pretrain a small model; ARGS='--steps 50' passes flags
 	$(PYTHON) -m fsdp2_cookbook run pretrain -- $(ARGS)
 
@@ -33,6 +37,9 @@ html: $(INSTALLED) ## run the recipes that changed, and build the site in build/
 
 serve: html ## serve the site on localhost
 	$(PYTHON) -m http.server --bind 127.0.0.1 --directory build/html $(PORT)
+
+picture: html ## take the README's picture of the gallery again
+	$(PYTHON) tests/picture.py
 
 lint: $(INSTALLED) ## ruff and mypy
 	$(PYTHON) -m ruff check

@@ -24,6 +24,8 @@ extensions = [
     "benchmark_tables",
     "catalogue_pages",
     "concept_pages",
+    "llms_txt",
+    "search_index",
 ]
 exclude_patterns = ["**/*.ipynb", "**sg_execution_times.rst"]
 myst_enable_extensions = ["colon_fence"]
@@ -53,13 +55,16 @@ sphinx_gallery_conf = {
 html_theme = "pydata_sphinx_theme"
 html_static_path = ["source/_static"]
 html_css_files = ["cookbook.css"]
-html_search_scorer = "source/_ext/search_scorer.js"
+html_js_files = ["cookbook.js", "search/query.js"]
+templates_path = ["source/_templates"]
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_show_sourcelink = html_use_index = False
 html_sidebars: dict[str, list[str]] = {"index": [], "getting_started": []}
 html_theme_options = {
     "logo": {"text": project, "alt_text": ""},
     "navbar_align": "left",
+    "header_links_before_dropdown": 7,
+    "search_bar_text": "Ask, or paste an error",
     "secondary_sidebar_items": {"**": ["page-toc"], "index": []},
     "footer_start": ["copyright"],
     "footer_end": [],

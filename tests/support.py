@@ -80,3 +80,13 @@ def reported_values(output):
 def doctest_pages():
     pages = sorted((ROOT / "source").glob("*.md"))
     return [str(page) for page in pages if "```pycon" in page.read_text()]
+
+
+def built_pages():
+    """The address of each page of the built site. A deleted source leaves its HTML."""
+    sources = (ROOT / "source").rglob("*")
+    names = (one.relative_to(ROOT / "source") for one in sources)
+    pages = {
+        name.with_suffix(".html") for name in names if name.suffix in (".md", ".rst")
+    }
+    return sorted(page.as_posix() for page in pages if (HTML / page).exists())

@@ -99,3 +99,13 @@ def test_a_wrong_doctest_fails(tmp_path):
     page.write_text("Prose.\n\n```pycon\n>>> device.type\n'tpu'\n```\n")
     outcome = run_forked([doctests.__file__, page], 2, tmp_path)
     assert not outcome.ok and "line 4" in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("comment", "runs"),
+    [("needs torch 2.9", True), ("needs torch 99.0", False), ("needs a GPU", False)],
+)
+def test_a_doctest_runs_only_where_it_can(comment, runs):
+    page = f"```pycon\n>>> # {comment}\n>>> first\n```\n```pycon\n>>> second\n```\n"
+    kept = doctests.pycon_only(page, on_gpu=False)
+    assert ("first" in kept) == runs and "second" in kept

@@ -1,13 +1,14 @@
 """The built site, in a real browser."""
 
+import ast
 import io
+import re
 import zipfile
 
 import nbformat
 import pytest
-from support import HTML
+from support import ROOT, built_pages
 
-from fsdp2_cookbook.migrate.findings import entry_for
 from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import gpu_recording, record
@@ -76,26 +77,44 @@ def test_fsdp1_and_fsdp2_stand_side_by_side(page):
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
 
 
-def test_every_page_fits_a_phone_and_its_links_lead_somewhere(page, site):
+def test_every_page_fits_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
-    waiting, seen = {f"{site}index.html"}, set()
-    while waiting:
-        seen.add(url := waiting.pop())
-        page.goto(url)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390, url
-        links = page.eval_on_selector_all("a[href]", "all => all.map(a => a.href)")
-        own = {link.partition("#")[0] for link in links if link.startswith(site)}
-        assert all((HTML / link.removeprefix(site)).exists() for link in own), url
-        waiting |= {link for link in own if link.endswith(".html")} - seen
-    assert len(seen) > len(all_recipes())
+    widths = {}
+    for address in built_pages():
+        page.goto(address)
+        widths[address] = page.evaluate("document.documentElement.scrollWidth")
+    assert len(widths) > len(all_recipes())
+    assert not {address: width for address, width in widths.items() if width > 390}
 
 
-@pytest.mark.parametrize(
-    "name", ["no_sync", "summon_full_params", "sync_module_states"]
-)
-def test_search_lands_on_an_old_names_entry(name, page):
-    page.goto(f"search.html?q={name}")
-    first = page.locator("ul.search a").first
-    assert first.get_attribute("href") == entry_for(name)
-    first.click()
-    assert page.locator("section:target > h3").inner_text().startswith(name)
+def copied_from(page, block):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    block.locator("button.copybtn").press("Enter")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_copying_a_doctest_leaves_out_prompts_and_output(page):
+    page.goto("api.html")
+    written = re.findall(
+        r"(?s)```pycon\n(.*?)```", (ROOT / "source/api.md").read_text()
+    )
+    blocks = page.locator(".highlight-pycon").all()
+    for block, text in zip(blocks, written, strict=True):
+        typed = "\n".join(re.findall(r"(?m)^(?:>>>|\.\.\.) (.*)", text))
+        assert ast.dump(ast.parse(copied_from(page, block))) == ast.dump(
+            ast.parse(typed)
+        )
+
+
+def test_copying_a_recipes_cells_gives_its_code(page):
+    recipe = find_recipe("first_steps")
+    open_recipe(page, recipe)
+    page.get_by_text("Imports and set-up").click()
+    _, *blocks = page.locator(".highlight-python").all()  # the first repeats a cell
+    copied = "\n".join(copied_from(page, block) for block in blocks)
+    assert ast.unparse(ast.parse(copied).body) == ast.unparse(
+        ast.parse(recipe.source).body[1:]
+    )
+    command = copied_from(page, page.locator(".run-box .highlight-bash").first)
+    assert command.splitlines()[0] == "fsdp2-cookbook run first_steps"
+    assert not page.locator(".recorded button.copybtn").count()

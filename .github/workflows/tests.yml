@@ -34,5 +34,5 @@ jobs:
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
       - name: Allow the network namespaces of the two-node test
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make install ${{ matrix.install }}
+      - run: make install axe ${{ matrix.install }}
       - run: make ${{ matrix.target }} STRICT=1

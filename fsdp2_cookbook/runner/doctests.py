@@ -1,7 +1,8 @@
 """Runs the ``pycon`` blocks of the given pages as doctests, on every rank.
 
 Each page starts with the process group joined and ``device`` set. On CPU ranks, a block
-is left out from a comment that says "needs a GPU" to its end.
+is left out from a comment that says "needs a GPU" to its end. On an older torch, so is
+one that says "needs torch 2.13" or the like.
 """
 
 import doctest
@@ -9,10 +10,17 @@ import re
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show, start_ranks
+
+
+def can_run(line: str, on_gpu: bool) -> bool:
+    if lowest := re.search(r"#.*needs torch (\d+\.\d+)", line):
+        return torch.__version__ >= lowest[1]  # a TorchVersion, which compares numbers
+    return on_gpu or not re.search("#.*needs a GPU", line)
 
 
 def pycon_only(page: str, on_gpu: bool) -> str:
@@ -20,7 +28,7 @@ def pycon_only(page: str, on_gpu: bool) -> str:
     kept, inside = [], False
     for line in page.splitlines():
         fence = re.match(r"\s*```(\w*)", line)
-        inside &= on_gpu or not re.search("#.*needs a GPU", line)
+        inside &= can_run(line, on_gpu)
         kept.append(line if inside and not fence else "")
         inside = fence[1] == "pycon" if fence else inside
     return "\n".join(kept)

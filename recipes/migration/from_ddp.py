@@ -4,8 +4,9 @@ Move from DDP to FSDP2
 
 Swap the wrapper, and take over the three things that DDP did without being asked.
 
-DDP keeps a whole model, its gradients and its optimizer state on every rank. FSDP2
-keeps 1/N of each, and sends half as much again. If your job fits in memory, stay.
+``DistributedDataParallel`` keeps a whole model, its gradients and its optimizer state
+on every rank. FSDP2 keeps 1/N of each, and sends half as much again. If your job fits
+in memory, stay.
 """
 
 from typing import Any
@@ -193,3 +194,17 @@ dist.destroy_process_group()
 #   :doc:`/recipes/checkpoints/save_and_resume`.
 # - Every forward is a collective, so you cannot evaluate on rank 0 alone. See
 #   :doc:`/recipes/training/evaluate_and_generate`.
+#
+# DDP's other names
+# -----------------
+# - ``device_ids``, ``output_device``, ``process_group``: the mesh.
+# - ``init_sync``, ``broadcast_buffers``, ``forward_sync_buffers``: send the weights and
+#   the buffers yourself, as above.
+# - ``bucket_cap_mb``: a group is the bucket, so :doc:`choose the groups
+#   </recipes/basics/what_to_shard>`.
+# - ``gradient_as_bucket_view``, ``static_graph``: drop them.
+# - ``register_comm_hook``: ``reduce_dtype`` compresses gradients, and :doc:`/api` has
+#   the hooks.
+# - ``join()``: there is none. A rank that is out of data runs :doc:`filler batches
+#   </recipes/training/evaluate_and_generate>`.
+# - ``ZeroRedundancyOptimizer``: drop it. Any optimizer's state is now sharded.

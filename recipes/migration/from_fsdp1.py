@@ -250,9 +250,8 @@ dist.destroy_process_group()
 # Three more changes raise no error:
 #
 # - ``model.state_dict()`` now returns this rank's *shards*. Saved from rank 0 alone, it
-#   holds 1/N of the model. Use :func:`torch.distributed.checkpoint.save
-#   <torch.distributed.checkpoint.state_dict_saver.save>`, as
-#   :doc:`/recipes/pipelines/minimal_training` does.
+#   holds 1/N of the model. See :doc:`/recipes/checkpoints/save_and_resume`, and
+#   :doc:`fsdp1_checkpoints` for the files that you have.
 # - ``sync_module_states`` is gone, and nothing is broadcast. Seed every rank alike, or
 #   load as in :doc:`/recipes/checkpoints/cpu_efficient_loading`.
 # - ``param_init_fn`` is gone. After ``to_empty()``, whatever you do not initialise

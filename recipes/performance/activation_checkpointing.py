@@ -5,8 +5,9 @@ Recompute activations
 Drop a block's activations after forward, and compute them again in backward.
 
 Sharding does nothing for activations, and with long sequences they are most of the
-memory. Checkpointing keeps only each block's input, for up to a third more arithmetic.
-Selective checkpointing keeps the matrix products too, and repeats only what is cheap.
+memory. Activation checkpointing, also called gradient checkpointing, keeps only each
+block's input, for up to a third more arithmetic. Selective checkpointing keeps the
+matrix products too, and repeats only what is cheap.
 """
 
 from functools import partial
@@ -44,7 +45,8 @@ batch = demo_batch(32 * ranks, device)
 # -----------------------------------
 # Wrap the block's ``forward`` and not the call to the block. FSDP2's hooks then stay
 # outside, so recomputing reuses the weights that backward has gathered anyway.
-# Parameter names do not change.
+# Parameter names do not change, whereas ``checkpoint_wrapper`` and
+# ``apply_activation_checkpointing`` put a wrapper's name into them.
 
 aten = torch.ops.aten
 keep_products = partial(

@@ -2,7 +2,7 @@
 Split a long sequence across ranks
 ==================================
 
-Train on sequences whose activations do not fit on one GPU.
+Use context parallel for sequences whose activations do not fit on one GPU.
 
 Each rank takes a stretch of every sequence. Only attention needs the other stretches,
 and an all-to-all gives it whole sequences for a few heads instead (the Ulysses method).

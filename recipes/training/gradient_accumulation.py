@@ -83,7 +83,7 @@ def build(mode: str, mesh: DeviceMesh) -> Any:
 # ---------
 # Every mode must give the gradients of one process on one big batch. Dividing by the
 # number of micro-batches is right here because each holds as many tokens as the next.
-# If yours do not, weight by tokens as :doc:`/recipes/pipelines/pretrain` does.
+# If yours do not, :doc:`weight the loss by tokens <token_weighted_loss>`.
 
 reference = demo_model(device, width=128, depth=6)
 loss_of(reference, batch).backward()

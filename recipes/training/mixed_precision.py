@@ -208,14 +208,14 @@ dist.destroy_process_group()
 # %%
 # Pass such values as integers, or turn the cast off and cast activations yourself. A
 # buffer keeps its dtype, so an fp32 table that multiplies a bf16 activation gives fp32,
-# which the next bf16 layer refuses: cast the product back.
+# which the next bf16 layer refuses: cast the product back, as in
+# :doc:`high_precision_layers`.
 #
 # On GPUs and at scale
 # --------------------
 # Use this policy on any GPU that has bf16 (NVIDIA's have since the A100). Older ones
-# need ``torch.float16`` with a :class:`~torch.amp.GradScaler`, which
-# :doc:`/recipes/pipelines/pretrain` shows. Gathered weights and activations halve, but
-# the sharded state stays at 16 bytes a parameter.
+# need ``torch.float16`` with :doc:`a loss scaler <fp16_loss_scaling>`. Gathered weights
+# and activations halve, but the sharded state stays at 16 bytes a parameter.
 #
 # CPU ranks show the numerics and the bytes, not the speed: on a CPU without native
 # bf16, this policy is slower than fp32.

@@ -21,7 +21,7 @@ from fsdp2_cookbook.migrate.python_code import migrate_python
 from fsdp2_cookbook.runner.cells import split_cells
 from fsdp2_cookbook.runner.machine import cpu_description
 from fsdp2_cookbook.runner.recipes import RECIPES, all_recipes, find_recipe
-from fsdp2_cookbook.runner.recording import fingerprint
+from fsdp2_cookbook.runner.recording import Recording, fingerprint
 
 
 class Generated(SphinxDirective):
@@ -129,26 +129,33 @@ class WhatRanWhere(Generated):
         path = self.env.srcdir / directives.path(self.arguments[0])
         report = json.loads(path.read_bytes())
         checks = report["checks"]
-        text = (
-            f"The GPU results below are from {report['date']}: {report['hardware']}, "
-            f"torch {report['torch']}."
+        runs = {recipe: recording_for(recipe) for recipe in all_recipes()}
+        on_cpus = [r for r in runs.values() if isinstance(r, Recording) and not r.gpu]
+        cpus = "; ".join(sorted({run.cpu for run in on_cpus}))
+        text = f"CPU ranks ran over gloo ({cpus}). " * bool(cpus) + (
+            f"The last column is the latest `make test-gpu`, of {report['date']}: "
+            f"{report['hardware']}, torch {report['torch']}."
         )
         text += "\n\n| Recipe | Lowest torch | The run on its page | On GPUs |\n"
         text += "|---|---|---|---|\n"
-        for recipe in all_recipes():
-            run = recording_for(recipe)
-            page = (
-                run if isinstance(run, str) else f"{run.hardware}, {run.seconds:.0f} s"
-            )
+        for recipe, run in runs.items():
             check = checks.pop(recipe.name, None)
             result = describe(check) if check else "no record"
             if check and check.get("code", fingerprint(recipe)) != fingerprint(recipe):
                 result += " (the code has changed since)"
             link = f"[{recipe.name}](/{docname_of(recipe)})"
-            text += f"| {link} | {recipe.needs.lowest_torch} | {page} | {result} |\n"
+            cells = link, recipe.needs.lowest_torch, in_brief(run), result
+            text += f"| {' | '.join(cells)} |\n"
         for name, check in checks.items():
-            text += f"| {name} | | | {describe(check)} |\n"
+            text += f"| {name} | | | {describe(check)}, as the code was then |\n"
         return text
+
+
+def in_brief(run: Recording | str) -> str:
+    if isinstance(run, str):
+        return run
+    ranks = run.hardware if run.gpu else f"{run.ranks} CPU ranks"
+    return f"{ranks}, {run.seconds:.0f} s"
 
 
 def describe(check: dict[str, Any]) -> str:
