@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .kit.errors import UserError
 from .kit.settings import SettingsParser, whole_number
+from .plan.settings import add_plan_flags
 from .runner.recipes import all_recipes, find_recipe, run_recipe
 from .runner.standalone import copy_recipe
 
@@ -76,6 +77,13 @@ def build_parser() -> argparse.ArgumentParser:
         help="optimizer steps to watch; 0 watches to the end (default: %(default)s)",
     )
     check.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    plan = commands.add_parser(
+        "plan",
+        help="say what a finetune run will need, and whether it fits",
+        description="Trace a step of finetune, with no GPU and no weights.",
+    )
+    add_plan_flags(plan)
     return parser
 
 
@@ -104,6 +112,10 @@ def main() -> None:
             from .check.command import check
 
             sys.exit(check(args.script, args.ranks, args.steps, theirs, args.json))
+        elif args.command == "plan":
+            from .plan.command import plan
+
+            print(plan(args))
         else:
             recipe = find_recipe(args.name)
             script = copy_recipe(recipe, args.folder, args.force)

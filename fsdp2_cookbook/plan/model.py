@@ -1,0 +1,100 @@
+"""The model that finetune would build, on the meta device."""
+
+import copy
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kit.errors import UserError, explaining
+from ..kit.hf_conversions import as_stored, needs_conversion
+from ..kit.hf_loading import blocks_of
+from ..kit.hf_source import Source, StoredTensor, build_on_meta
+from ..kit.lora import add_lora
+from .config import Config
+from .depth import Repeat, shorten
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: torch.Size
+    itemsize: int
+    trained: bool
+    copies: int  # in the whole model
+
+    def shard(self, ranks: int) -> int:
+        """The values that each rank holds. FSDP2 pads the rows to a multiple."""
+        return -(-self.shape[0] // ranks) * self.shape[1:].numel()
+
+
+class Blueprint:
+    """``whole`` keeps every block, where a few would give the same figures sooner."""
+
+    def __init__(self, config: Config, whole: bool = False) -> None:
+        self.config = config
+        self.model = build(config)
+        self.parameters: int = self.model.num_parameters()
+        self.dtype = stored_dtype(config)
+        self.loads_whole = self.is_bin() or self.is_converted()
+        self.repeat = Repeat() if whole else shorten(self.model)
+        self.leaves_logits_alone: bool | None = None  # the first trace finds out
+
+    def is_bin(self) -> bool:
+        folder = self.config.folder
+        if folder is None or any(folder.glob("model*.safetensors")):
+            return False
+        return any(folder.glob("pytorch_model*.bin"))
+
+    def is_converted(self) -> bool:
+        keys = as_stored(self.model, self.model.state_dict())
+        return needs_conversion(self.model, keys, ())
+
+    @property
+    def positions(self) -> int | None:
+        text = self.model.config.get_text_config()
+        longest = getattr(text, "max_position_embeddings", None)
+        return longest if longest and longest > 0 else None
+
+    def instance(self, settings: Settings) -> Any:
+        """A copy to shard, with its adapters."""
+        model = copy.deepcopy(self.model)
+        if settings.lora_rank:
+            source = Source(Path(), False, {"": StoredTensor(Path(), self.dtype, ())})
+            bf16 = settings.precision == "bf16"
+            with torch.device("meta"):
+                add_lora(model, blocks_of(model), settings.lora_rank, source, bf16)
+        return model
+
+    def copies(self, model: Any) -> list[tuple[Tensor, int]]:
+        """An instance's weights and buffers, and how many each one stands for."""
+        repeated = blocks_of(model)[self.repeat.start : self.repeat.stop]
+        many = {id(t) for b in repeated for t in (*b.parameters(), *b.buffers())}
+        return [
+            (tensor, 1 + self.repeat.extra * (id(tensor) in many))
+            for tensor in (*model.parameters(), *model.buffers())
+        ]
+
+
+def build(config: Config) -> Any:
+    with tempfile.TemporaryDirectory() as scratch, torch.device("meta"):
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps(config.values))
+        if config.remote_code and config.folder:
+            folder = config.folder  # its code lies beside it
+        try:
+            return build_on_meta(Source(folder, config.remote_code, {}))
+        except UserError as error:
+            # transformers would go on to list every architecture that it knows.
+            reason = str(error).partition(": Unrecognized configuration class")[0]
+            raise UserError(reason.replace(scratch, config.name)) from error
+
+
+def stored_dtype(config: Config) -> torch.dtype:
+    name = config.values.get("dtype") or config.values.get("torch_dtype") or "float32"
+    with explaining(f"{config.name}: config.json has an unknown dtype"):
+        return getattr(torch, name)
