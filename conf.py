@@ -24,6 +24,7 @@ extensions = [
     "benchmark_tables",
     "catalogue_pages",
     "concept_pages",
+    "plan_pages",
     "llms_txt",
     "search_index",
 ]
@@ -59,7 +60,7 @@ html_js_files = ["cookbook.js", "search/query.js"]
 templates_path = ["source/_templates"]
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_show_sourcelink = html_use_index = False
-html_sidebars: dict[str, list[str]] = {"index": [], "getting_started": []}
+html_sidebars: dict[str, list[str]] = {"index": []}
 html_theme_options = {
     "logo": {"text": project, "alt_text": ""},
     "navbar_align": "left",

@@ -18,6 +18,10 @@ KINDS = [
     "recipes/migration/from_fsdp1.html",
     "migrate.html",
     "pipelines.html",
+    "will_it_fit.html",
+    "concepts/how_fsdp2_works.html",
+    "troubleshooting/index.html",
+    "troubleshooting/tie_lost.html",
     "search.html?q=save+a+checkpoint",
 ]
 SERIOUS_FINDINGS = """async () => {

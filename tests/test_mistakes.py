@@ -284,6 +284,22 @@ MISTAKES = {
         "average = shard(TinyLM(), frozen=True)",
         "differs",
     ),
+    "a loss that is not scaled by the rank count": (
+        "test_your_training",
+        2,
+        "loss * ranks / tokens",
+        "loss / tokens",
+        "embedding.weight differs",
+    ),
+    "a dry run without the optimizer's state": (
+        "measure_memory",
+        2,
+        "        with FSDPMemTracker(",
+        "        optimizer.state.clear()\n"
+        "        optimizer.step = lambda: None\n"
+        "        with FSDPMemTracker(",
+        "the dry run differs",
+    ),
     "adapters reduced in bf16": (
         "peft_lora",
         2,

@@ -34,6 +34,7 @@ READING_ORDER = (
     *("from_fsdp1", "fsdp1_checkpoints"),
     *("mixed_precision", "gradient_accumulation", "token_weighted_loss"),
     *("save_and_resume", "async_checkpoints"),
+    *("measure_memory", "activation_checkpointing"),
     *("hybrid_sharding", "tensor_parallel", "pipeline_parallel"),
     *("minimal_training", "pretrain"),
     *("accelerate_fsdp2", "transformers_trainer", "peft_lora"),

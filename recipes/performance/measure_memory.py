@@ -9,6 +9,7 @@ step of your own, run it on fake tensors, which have shapes and take no memory, 
 rank of a job that does not exist. Then check the answer against a small real run.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -27,8 +28,6 @@ from fsdp2_cookbook.kit.ranks import show, start_ranks
 from fsdp2_cookbook.kit.tables import show_table
 
 launch(ranks=2)
-device = start_ranks()
-rank, ranks = dist.get_rank(), dist.get_world_size()
 
 # %%
 # Your model and your step
@@ -52,36 +51,17 @@ def step(model: Any, optimizer: Any, batch: torch.Tensor) -> None:
     optimizer.zero_grad()
 
 
-# %%
-# Measure the second step
-# -----------------------
-# AdamW makes its state at the end of the first step, when the activations have gone.
-# So a job can survive its first step and run out of memory in its second.
-# ``TensorMemory`` adds up the live tensors after each operator, on any device.
-
-small = {"width": 256, "tokens": 128}
-job = build(init_device_mesh(device.type, (ranks,)), **small)
-memory, peaks = TensorMemory(device), []
-for _ in range(2):
-    with memory:
-        step(*job)
-    peaks.append(max(memory.timeline))
-first, measured = peaks
-show(f"peak of step 1: {first / 1e6:.1f} MB\npeak of step 2: {measured / 1e6:.1f} MB")
-assert measured > first
-dist.destroy_process_group()
-
 # %% [key]
 # Take a step that takes no memory
 # --------------------------------
 # The fake process group sends nothing, so one process can stand for any number of GPUs.
-# The tracker sorts the tensors by kind. All three imports are private to PyTorch, so
-# expect them to move.
+# The tracker sorts the live tensors by kind. All three are private to PyTorch, so
+# expect their imports to move.
 
 
 def dry_run(gpus: int, **size: int) -> dict[str, int]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=gpus)
-    mesh = init_device_mesh("cpu", (gpus,))
+    mesh = init_device_mesh("cpu", (gpus,), mesh_dim_names=("imagined",))
     with FakeTensorMode(allow_non_fake_inputs=True):
         model, optimizer, batch = build(mesh, **size)
         step(model, optimizer, batch)  # untracked, to make the optimizer's state
@@ -91,10 +71,83 @@ def dry_run(gpus: int, **size: int) -> dict[str, int]:
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
 
 
+small = {"width": 256, "tokens": 128}
+predicted = dry_run(int(os.environ["WORLD_SIZE"]), **small)["Total"]
+large = {gpus: dry_run(gpus, width=8192, tokens=1024) for gpus in (4, 32)}
+
 # %%
 # The proof
 # ---------
-# At the real run's size and rank count, the dry run must find the real peak.
+# Now the small model takes real steps on real ranks. ``TensorMemory`` adds up the live
+# tensors after each operator. Measure the *second* step: AdamW makes its state at the
+# end of the first, when the activations have gone. That is why a job can survive one
+# step and run out of memory in the next.
 
-predicted = dry_run(ranks, **small)["Total"]
-large = {gpus: dry_run(gpus, width=8192, tokens=1024) for gpus in (4, 32)}
+device = start_ranks()
+job = build(init_device_mesh(device.type, (dist.get_world_size(),)), **small)
+memory, peaks = TensorMemory(device), []
+for _ in range(2):
+    with memory:
+        step(*job)
+    peaks.append(max(memory.timeline))
+first, second = peaks
+runs = {"real step 1": first, "real step 2": second, "dry run": predicted}
+show_table([{"": name, "peak (MB)": f"{n / 1e6:.1f}"} for name, n in runs.items()])
+
+assert second > first, "the first step was the larger"
+# A GPU's kernels hold other tensors than the CPU's, which the dry run follows.
+if device.type == "cpu":
+    assert abs(predicted / second - 1) < 0.05, "the dry run differs from the real one"
+else:
+    show("the dry run's accuracy is not exercised on GPUs")
+
+# %%
+# Read the result
+# ---------------
+# These are the dry runs of a model with 3 billion parameters. More GPUs shrink the
+# shards and the optimizer's state. They do nothing for the rest.
+
+kinds = {
+    "weight shards": ["Sharded Param"],
+    "optimizer state": ["OptState"],
+    "gradients": ["Sharded Grad", "Unsharded Grad"],
+    "gathered weights": ["Unsharded Param"],
+    "activations and the rest": ["Activation", "Temp", "Inputs", "Buffer"],
+    "buffers for collectives": ["All Gather", "Reduce Scatter"],
+}
+gib = {
+    kind: [sum(peak[key] for key in keys) / 2**30 for peak in large.values()]
+    for kind, keys in kinds.items()
+}
+show_table(
+    [
+        {"GiB on each GPU": kind, "of 4": f"{few:.2f}", "of 32": f"{many:.2f}"}
+        for kind, (few, many) in gib.items()
+    ]
+)
+few, many = gib["optimizer state"]
+assert abs(few / many - 8) < 0.01
+assert abs(sum(few for few, _ in gib.values()) * 2**30 - large[4]["Total"]) < 1
+
+alt = "Memory by kind on one of 4 and one of 32 GPUs. Only the sharded kinds shrink."
+with figure("measure_memory.png", alt) as axes:
+    bottoms = torch.zeros(2)
+    for kind, sizes in gib.items():
+        axes.bar(["4 GPUs", "32 GPUs"], sizes, 0.5, bottoms, label=kind)
+        bottoms += torch.tensor(sizes)
+    axes.set_ylabel("GiB on each GPU at the peak (dry run)")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), reverse=True)
+
+dist.destroy_process_group()
+
+# %%
+# On GPUs
+# -------
+# The dry run counts tensors. CUDA's allocator reserves more than they take, and
+# :ref:`the planner's page <allocator-share>` says how much to add. With dropout in
+# attention, the CPU holds the whole matrix of scores where CUDA's kernels do not, so
+# trace without it.
+#
+# On a GPU, ``torch.cuda.max_memory_allocated()`` after the second step gives the real
+# peak, and ``max_memory_reserved()`` adds the allocator's share.
+# :doc:`/concepts/memory` derives each kind.

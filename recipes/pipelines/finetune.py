@@ -256,11 +256,10 @@ dist.destroy_process_group()
 #
 # On GPUs and at scale
 # --------------------
-# The same command uses every GPU, in bf16. Each needs 16 bytes a parameter divided by
-# the rank count. On top come the gathered root and two blocks with their gradients, and
-# one micro-batch's activations. :ref:`memory-and-speed` says which flag to try when
-# that is too much, and :doc:`/clusters` has scripts for several nodes. The default
-# learning rate suits small models, so try about ``--lr 1e-5`` for billions.
+# The same command uses every GPU, in bf16. :doc:`/plan` finds settings that fit yours,
+# :doc:`/finetune_8b` goes through a whole job, and :doc:`/clusters` has scripts for
+# several nodes. The default learning rate suits small models, so try about
+# ``--lr 1e-5`` for billions.
 #
 # Exporting to a bf16 source's dtype rounds away the smallest updates. To train on from
 # the export, pass ``--export-dtype fp32``.
