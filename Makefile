@@ -68,4 +68,5 @@ bench: $(INSTALLED) ## the pipelines beside their peers, into build/bench.json
 	$(PYTHON) benchmarks/bench.py $(ARGS)
 
 clean: ## remove the site and the recordings
-	rm -rf build source/recipes
+	rm -rf build source/recipes source/troubleshooting/downloads
+	find source/troubleshooting -name '*.md' ! -name index.md ! -name finding_a_hang.md -delete

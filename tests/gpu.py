@@ -28,6 +28,9 @@ from support import (
     signal_at,
 )
 
+from fsdp2_cookbook.catalogue.entries import find_entry
+from fsdp2_cookbook.check.command import check_script
+from fsdp2_cookbook.check.report import status_of
 from fsdp2_cookbook.runner import doctests
 from fsdp2_cookbook.runner.machine import gpu_count, why_not_runnable
 from fsdp2_cookbook.runner.processes import torchrun
@@ -44,7 +47,8 @@ from fsdp2_cookbook.runner.standalone import copy_recipe
 RESULTS = ROOT / "source" / "gpu_results.json"
 ON_CPU = "it ran on CPU ranks"
 BUILDING = threading.Lock()  # transformers changes global state while it builds
-TIMED = ("pretrain", "finetune", "speed")  # their speed is reported, so they run alone
+# These report a speed, or in the planner's case patch torch, so they run alone.
+ALONE = ("pretrain", "finetune", "plan", "speed")
 RESUMED = {
     "resume": ("pretrain", ""),
     "resume_offload": ("pretrain", "--precision=fp16 --cpu-offload"),
@@ -157,6 +161,34 @@ def check_migration(ranks, scratch):
         torch.testing.assert_close(after, before, rtol=1e-5, atol=0)
 
 
+def check_plan(ranks, scratch):
+    """The planner's peak against the allocator's, on a model that dwarfs workspaces."""
+    with BUILDING:
+        try:
+            from plan_accuracy import compare, save_model
+        except ImportError as error:
+            raise Skipped(f"{error.name} is not installed") from None
+        model = save_model("llama", scratch / "llama", width=2048, vocabulary=32_000)
+    cases = []
+    for flags in ("", "--activation-checkpointing"):
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        flags += " --seq-len=2048 --micro-batch=4"
+        cases.append(compare(model, ranks, flags, folder, run_on_gpus))
+    worst = max((case["error"] for case in cases), key=abs)
+    assert abs(worst) < 0.15, cases
+    return {"plan_error": round(worst, 3), "cases": cases}
+
+
+def check_checker(ranks, scratch):
+    """`check` passes a sound job on GPUs, and finds a mistake in it."""
+    for fixed in (True, False):
+        script = scratch / "train.py"
+        script.write_text(find_entry("optimizer_before_sharding").script(fixed))
+        report = check_script(script, ranks, steps=5)
+        assert report["device"] == "gpu", ON_CPU
+        assert status_of(report) == (0 if fixed else 1), report
+
+
 def check_speed(ranks, scratch):
     """A model large enough to keep a GPU busy."""
     flags = "--size=1B", "--seq-len=2048", f"--global-batch={16 * ranks}", "--compile"
@@ -196,6 +228,8 @@ def main(names, jobs=1):
     for label, (name, flags) in RESUMED.items():
         checks[label] = partial(check_resume, name, flags)
     checks["migration"] = check_migration
+    checks["plan"] = check_plan
+    checks["check"] = check_checker
     checks["speed"] = check_speed
     if unknown := set(names) - checks.keys():
         sys.exit(f"error: there is no check called {min(unknown)}")
@@ -211,8 +245,8 @@ def main(names, jobs=1):
     if all(earlier.get(key) == report[key] for key in ("hardware", "torch")):
         report["checks"] = earlier["checks"]
     names = names or list(checks)
-    together = [name for name in names if name not in TIMED]
-    for some, workers in ((together, jobs), ([n for n in names if n in TIMED], 1)):
+    together = [name for name in names if name not in ALONE]
+    for some, workers in ((together, jobs), ([n for n in names if n in ALONE], 1)):
         with ThreadPoolExecutor(workers) as pool:
             running = {pool.submit(result_of, checks[n], ranks): n for n in some}
             for done in as_completed(running):  # a slow check must not hold back others

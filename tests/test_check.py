@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from fsdp2_cookbook.catalogue.entries import all_entries
+from fsdp2_cookbook.catalogue.entries import all_entries, find_entry
 from fsdp2_cookbook.check import job, supervisor
 from fsdp2_cookbook.check.command import check_script
 from fsdp2_cookbook.check.findings import CHECKS
@@ -58,6 +58,25 @@ def test_a_mistake_of_the_catalogue_is_found(entry):
     assert ids_in(report) == {entry.finding}, text_of(report)
     assert entry.page in [finding["entry"] for finding in report["findings"]]
     assert report["findings"][0]["file"] == "train.py"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["forward_called_directly", "missing_key", "in_place_on_output", "module_list"],
+)
+def test_an_error_of_the_catalogue_is_explained(name):
+    entry = find_entry(name)
+    report = check_entry(entry, fixed=False)
+    assert status_of(report) == 2 and report["error"]["file"] == "train.py"
+    assert report["error"]["causes"][0]["entry"] == entry.page
+    assert " ".join(entry.fix.split()) in " ".join(text_of(report).split())
+
+
+def test_a_watcher_that_fails_is_no_pass():
+    sabotage = "import fsdp2_cookbook.check.in_rank.internals as i; del i.unreduced\n"
+    Path("train.py").write_text(sabotage + VARIATIONS.read_text())
+    report = check_script(Path("train.py"), 2, 2)
+    assert status_of(report) == 2 and "check itself failed" in text_of(report)
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)

@@ -118,3 +118,19 @@ def test_copying_a_recipes_cells_gives_its_code(page):
     command = copied_from(page, page.locator(".run-box .highlight-bash").first)
     assert command.splitlines()[0] == "fsdp2-cookbook run first_steps"
     assert not page.locator(".recorded button.copybtn").count()
+
+
+@pytest.mark.parametrize(
+    "door, link, answer",
+    [
+        ("I am new to sharding", "Shard your first model", "first_steps.html"),
+        ("I have an FSDP1 job", "each old name", "fsdp1.html"),
+        ("I fine-tune an 8B model tomorrow", "the calculator", "will_it_fit.html"),
+        ("Something went wrong", "EMA", "plain_ema_copy.html"),
+    ],
+)
+def test_each_reader_has_an_answer_in_two_clicks(door, link, answer, page):
+    page.goto("index.html")
+    page.locator(".doors .sd-card", has_text=door).click()
+    page.locator("article").get_by_role("link", name=link).first.click()
+    page.wait_for_url(f"**/{answer}")

@@ -164,6 +164,8 @@ def describe(check: dict[str, Any]) -> str:
         parts.append(f"`{' '.join(check['flags'])}`")
     if check.get("tokens_per_s"):
         parts.append(f"{check['tokens_per_s']:,.0f} tokens/s")
+    if "plan_error" in check:
+        parts.append(f"within {abs(check['plan_error']):.1%} of the allocator's peak")
     if check.get("mfu"):
         parts.append(f"MFU {check['mfu']:.1%}")
     if check.get("allocated_bytes"):

@@ -96,7 +96,7 @@ def entry_page(entry: Entry, runs: Runs | str) -> str:
     pointers = []
     if entry.finding:
         pointers.append(
-            "`fsdp2-cookbook check` finds this in your own script, as "
+            "[`fsdp2-cookbook check`](/check) finds this in your own script, as "
             f"`{entry.finding}`."
         )
     if entry.waits:
