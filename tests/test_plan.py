@@ -269,7 +269,7 @@ def test_the_suggestion_fits_and_finetune_accepts_it(tmp_path):
 def test_a_command_for_several_nodes_carries_every_flag():
     settings = Settings(32, 64, 2, 9, "fp16", "full", "deferred", 4, 8, True)
     words = shlex.split(finetune_command("-odd", settings, remote_code=True))
-    assert words[:5] == "NODES=4 RANKS_PER_NODE=8 bash node.sh finetune.py".split()
+    assert " ".join(words[:5]) == "NODES=4 RANKS_PER_NODE=8 bash node.sh finetune.py"
     parsed = vars(finetune_parser().parse_args(words[5:]))
     assert parsed["model"] == "-odd" and parsed["trust_remote_code"]
     assert all(parsed.get(key, n) == n for key, n in asdict(settings).items())

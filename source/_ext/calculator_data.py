@@ -122,7 +122,7 @@ def first_micro_batch(timeline: Timeline) -> Timeline:
 
 
 def candidates(timeline: Timeline, sizes: np.ndarray) -> list[list[list[int]]]:
-    """The moments that are the peak for some choice: each kind's factor on each term."""
+    """The moments that are some choice's peak: each kind's factor on each term."""
     levels = np.stack([timeline.levels(row.tolist()) for row in sizes], axis=-1)
     choices = product(MICRO_BATCHES, SEQ_LENS)
     values = [
