@@ -6,7 +6,7 @@ from .entries import Entry, on_one_line
 from .outcomes import Rank, Run
 
 WIDEST = 400  # characters of one line
-COLLECTIVE = re.compile("gather|scatter|all_reduce|broadcast|barrier")
+COLLECTIVE = re.compile("gather|scatter|all_reduce|broadcast|barrier|full_tensor")
 
 
 def cut(line: str, width: int = WIDEST) -> str:
@@ -43,7 +43,7 @@ def failure_in(entry: Entry, run: Run) -> tuple[str, str]:
 def waits_in(entry: Entry, run: Run) -> str:
     lines = []
     for index, rank in enumerate(run.ranks):
-        function = [name for name in rank.inside if COLLECTIVE.search(name)][-1]
+        function = next(filter(COLLECTIVE.search, rank.inside[::-1]), rank.inside[-1])
         lines += [f"rank {index} waits in {function}(), under"]
         lines += [f"    {own_line(entry, rank)}"]
     return "\n".join(lines)

@@ -38,11 +38,11 @@ FIXED = False
 device, mesh = start_job()
 model = demo_model(device, dropout=0.5)
 for block in model.blocks:
+    recompute = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if FIXED:
-        options = {"use_reentrant": False}
+        block.forward = recompute
     else:
-        options = {"use_reentrant": False, "preserve_rng_state": False}
-    block.forward = functools.partial(checkpoint, block.forward, **options)
+        block.forward = functools.partial(recompute, preserve_rng_state=False)
 for module in (*model.blocks, model):
     fully_shard(module, mesh=mesh)
 torch.manual_seed(dist.get_rank())

@@ -43,7 +43,7 @@ class Ledger(OperatorWatch):
         self.last_read = "root"  # the group that the next collective is for
         self.gathered: dict[str, list[Tensor]] = {}
 
-        groups = {"root": model} | {
+        groups: dict[str, Any] = {"root": model} | {
             f"block {index}": block
             for index, block in enumerate(model.blocks)
             if isinstance(block, FSDPModule)
