@@ -109,10 +109,10 @@ else:
 
 kinds = {
     "weight shards": ["Sharded Param"],
-    "optimizer state": ["OptState"],
     "gradients": ["Sharded Grad", "Unsharded Grad"],
-    "gathered weights": ["Unsharded Param"],
+    "optimizer state": ["OptState"],
     "activations and the rest": ["Activation", "Temp", "Inputs", "Buffer"],
+    "gathered weights": ["Unsharded Param"],
     "buffers for collectives": ["All Gather", "Reduce Scatter"],
 }
 gib = {

@@ -52,22 +52,19 @@ def plan_output(arguments: str) -> str:
 
 
 class PlanOutput(Generated):
-    """``fsdp2-cookbook plan ARGUMENTS``, and what it prints, or its last paragraphs."""
+    """``fsdp2-cookbook plan ARGUMENTS``, and what it prints."""
 
     required_arguments = 1
     final_argument_whitespace = True
-    option_spec = {"last": int}  # noqa: RUF012
 
     def markdown(self) -> str:
-        parts = plan_output(self.arguments[0]).split("\n\n")
-        text = "\n\n".join(parts[-self.options.get("last", 0) :])
         caption = "From the planner, not measured on a GPU"
-        if "last" in self.options:
-            caption += " (the end of its report)"
         options = f":class: recorded-output\n:caption: {caption}"
-        output = fenced("{code-block} none", f"{options}\n\n{text}")
-        command = fenced("bash", f"fsdp2-cookbook plan {self.arguments[0]}")
-        return command + fenced("{container} recorded", output)
+        text = f"{options}\n\n{plan_output(self.arguments[0])}"
+        words = self.arguments[0].replace(" --seq-len", " \\\n    --seq-len")
+        return fenced("bash", f"fsdp2-cookbook plan {words}") + fenced(
+            "{container} recorded planned", fenced("{code-block} none", text)
+        )
 
 
 class PlanFigure(Generated):

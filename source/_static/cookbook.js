@@ -19,7 +19,7 @@ function fold(output, lines) {
 }
 
 document.addEventListener("DOMContentLoaded", () => {
-  for (const output of document.querySelectorAll(".recorded pre, .cell_output pre")) {
+  for (const output of document.querySelectorAll(".recorded:not(.planned) pre, .cell_output pre")) {
     const lines = output.textContent.trimEnd().split("\n").length;
     if (lines > MOST_LINES_UNFOLDED) fold(output, lines);
   }
