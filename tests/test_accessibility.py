@@ -91,7 +91,7 @@ def test_a_keyboard_skips_to_a_door_and_searches(page):
 
 
 def test_long_output_folds_and_a_keyboard_opens_it(page):
-    page.goto("recipes/pipelines/pretrain.html")
+    page.goto("pipelines.html")
     folded = page.locator("pre.folded").first.element_handle()
     is_cut = "pre => pre.scrollHeight > pre.clientHeight"
     assert folded.evaluate(is_cut)

@@ -155,7 +155,7 @@ WRONG = [
     ("time", "costs 1 ring hops", 4),
     ("which_parallelism", "layouts 3 layouts tensor activations", 1e7),
     ("which_parallelism", "layouts 1 layouts context traffic all-to-all", 1),
-    ("which_parallelism", "layouts 0 layouts pipeline order", "FB" * 6),
+    ("which_parallelism", "layouts 3 layouts pipeline order", "FFFBBB" * 2),
 ]
 
 
@@ -236,4 +236,4 @@ def test_a_page_runs_again_when_its_code_changes_and_can_fail_the_build(tmp_path
     first = build("right = True")
     assert first.returncode == 0, first.stderr
     second = build("right = False")
-    assert second.returncode and "AssertionError" in second.stderr
+    assert second.returncode and "ExecutionError" in second.stderr, second.stderr

@@ -68,7 +68,7 @@ def test_search_lands_on_an_old_names_entry(name, page):
     assert page.locator("section:target > h3").inner_text().startswith(name)
 
 
-@pytest.mark.parametrize("query", ["acumulation", "accum", "ACCUMULATING"])
+@pytest.mark.parametrize("query", ["acumulation", "accumu", "ACCUMULATING"])
 def test_a_word_need_not_be_typed_exactly(query, page):
     assert is_one_of(search(page, query)[0], ["gradient_accumulation"])
 

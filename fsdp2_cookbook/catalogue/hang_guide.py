@@ -7,9 +7,9 @@ from .entries import TROUBLESHOOTING, Entry, find_entry
 # torch reads the variable on import, and forked ranks have that behind them.
 DEBUG_DETAIL = """\
 import os
-import torch.distributed
+import torch.distributed as dist
 os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-torch.distributed.set_debug_level_from_env()
+dist.set_debug_level_from_env()
 """
 
 

@@ -2,7 +2,7 @@
 Choose what to shard
 ====================
 
-Decide which modules get a ``fully_shard`` call of their own, and what that costs.
+Decide which layers to wrap in a ``fully_shard`` call of their own, and what that costs.
 
 Each call makes a group that is gathered and freed as one. Small groups need less memory
 and more collectives. For a transformer, the answer is nearly always a group for each

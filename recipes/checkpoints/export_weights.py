@@ -2,9 +2,9 @@
 Export the weights
 ==================
 
-Turn a sharded model, or its checkpoint, into a folder that ``from_pretrained`` loads.
+Convert a sharded model or checkpoint to safetensors that ``from_pretrained`` loads.
 
-Training checkpoints are in pieces, and serving wants safetensors. Gathering the whole
+Training checkpoints are in pieces, and serving wants one folder. Gathering the whole
 model on rank 0 is the shortest way, and needs room for all of it. Going a block at a
 time needs little, and works from a checkpoint on a machine with no GPU.
 """

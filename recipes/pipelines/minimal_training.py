@@ -166,7 +166,8 @@ if rank == 0 and losses:
     axes.plot(range(1, len(losses) + 1), losses, color="#0072b2")
     axes.set(xlabel="step", ylabel="loss (nats a byte)")
     axes.spines[["top", "right"]].set_visible(False)
-    plt.savefig(args.out / "loss.png", metadata={"Description": "Loss at each step."})
+    alt = "The training loss, falling step by step."
+    plt.savefig(args.out / "loss.png", metadata={"Description": alt})
 dist.destroy_process_group()
 
 # %%

@@ -2,7 +2,7 @@
 Train in mixed precision
 ========================
 
-Compute and gather in bf16 while the optimizer keeps fp32 master weights.
+Compute and gather in bfloat16 (bf16) while the optimizer keeps fp32 master weights.
 
 That halves the all-gather traffic and lets a GPU use its tensor cores, at the price of
 rounding in the gradients. This page shows which dtype each field of the policy really

@@ -1,4 +1,4 @@
-// Folds long output. Without JavaScript it is all shown.
+// Folds long output, and names controls. Without JavaScript all output is shown.
 "use strict";
 
 const MOST_LINES_UNFOLDED = 24;
@@ -18,8 +18,17 @@ function fold(output, lines) {
   output.parentElement.after(button);
 }
 
+/** The theme leaves its toggles nameless, and myst-nb's names hide their visible words. */
+function nameControls() {
+  for (const toggle of document.querySelectorAll("summary:has(> .toctree-toggle)")) {
+    toggle.setAttribute("aria-label", `Pages under ${toggle.closest("li").querySelector("a").textContent}`);
+  }
+  for (const toggle of document.querySelectorAll(".cell summary")) toggle.removeAttribute("aria-label");
+}
+
 document.addEventListener("DOMContentLoaded", () => {
-  for (const output of document.querySelectorAll(".recorded:not(.planned) pre, .cell_output pre")) {
+  nameControls();
+  for (const output of document.querySelectorAll(".highlight-none pre:not(.planned *), .cell_output pre")) {
     const lines = output.textContent.trimEnd().split("\n").length;
     if (lines > MOST_LINES_UNFOLDED) fold(output, lines);
   }

@@ -59,9 +59,9 @@ function isOneSlipFrom(a, b) {
   return x.slice(1) === y || x === y.slice(1) || x.slice(1) === y.slice(1) || swapped === y;
 }
 
-/** Terms of the site that an unknown word may be the start of, or a misspelling of. */
+/** Terms of the site that an unknown or rare word may be the start of, or a misspelling of. */
 function guessesFor(word, vocabulary) {
-  if (word.length < 4 || vocabulary.has(word)) return [];
+  if (word.length < 4 || vocabulary.get(word)?.size > 1) return [];
   const resembles = (term) =>
     !term.includes(" ") && (term.startsWith(word) || (word.length > 4 && isOneSlipFrom(word, term)));
   const commonestFirst = (a, b) => vocabulary.get(b).size - vocabulary.get(a).size;
@@ -91,21 +91,33 @@ function wholeWords(text) {
 }
 
 /** Up to 2, for a heading that is the very thing asked for, as an old name's is. */
-function headingBonus(heading, asked) {
+function headingBonus(page, heading, asked) {
+  if (page.address.startsWith("recipes/")) return 1; // its headings are steps, such as "Train"
   const words = [...wholeWords(heading)];
   return words.every((word) => asked.has(word)) ? 1 + words.length / asked.size : 1;
+}
+
+function nameOf({ address }) {
+  return address.match(/(\w+)(?:\/index)?\.html$/)?.[1] ?? "";
+}
+
+/** Up to 2, for the page that is named after what was asked, over those that mention it. */
+function nameBonus(page, terms) {
+  const words = [...wholeWords(nameOf(page).replaceAll("_", " "))];
+  const share = words.filter((word) => terms.has(word)).length / (words.length || 1);
+  return 1 + share ** 2;
 }
 
 function fieldsOfSection({ heading, prose, code }) {
   return [["heading", heading], ["prose", prose], ["code", code]];
 }
 
-function fieldsOfPage({ address, sections }) {
+function fieldsOfPage(page) {
+  const { sections } = page;
   const [top, ...rest] = sections;
-  const name = address.match(/(\w+)(?:\/index)?\.html$/)?.[1] ?? "";
   return [
     ["title", top.heading],
-    ["heading", name],
+    ["heading", nameOf(page)],
     ["opening", top.prose.split("\n")[0]],
     ...rest.map(({ heading }) => ["opening", heading]),
     ...sections.flatMap((section) => fieldsOfSection(section).slice(1)),
@@ -127,7 +139,8 @@ function searchIn(pages) {
       const { index, section } = places[place];
       const page = pages[index];
       const weight = page.address.endsWith("index.html") ? CONTENTS_PAGE_WEIGHT : 1;
-      const score = (own / 2 + pageScores[index]) * headingBonus(section.heading, asked) * weight;
+      const bonus = headingBonus(page, section.heading, asked) * nameBonus(page, terms);
+      const score = (own / 2 + pageScores[index]) * bonus * weight;
       if (score > (best.get(page)?.score ?? 0)) best.set(page, { page, section, score });
     });
     const ranked = [...best.values()].sort((a, b) => b.score - a.score).slice(0, MOST_SHOWN);

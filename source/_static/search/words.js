@@ -16,6 +16,7 @@ const SYNONYMS = {
   "dataloader dataset": "data",
   "dcp": "checkpoint",
   "deadlock freeze stall stuck": "hang",
+  "decrease": "fall",
   "distributeddataparallel": "ddp",
   "eval validation": "evaluate",
   "faster performance throughput": "speed slow",
@@ -60,7 +61,8 @@ function analyse(word) {
 }
 
 function wordsIn(text) {
-  return text.replace(/\b(fine|pre)[- ](?=tun|train|empt)/gi, "$1").match(WORD) ?? [];
+  const joined = text.replace(/\b(fine|pre)[- ](?=tun|train|empt)/gi, "$1");
+  return joined.replace(/\bgo(?:es|ing)? down\b/gi, "fall").match(WORD) ?? [];
 }
 
 /** Calls `visit(term, kind)` for each word, each name and its parts, and each pair. */
