@@ -46,8 +46,8 @@ lint: $(INSTALLED) ## ruff and mypy
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 
-pytest: $(INSTALLED) ## the tests without lint; ARGS='-k first_steps' picks some
-	$(PYTHON) -m pytest $(ARGS)
+pytest: $(INSTALLED) ## the tests without lint, two at a time; ARGS='-k first_steps' picks some
+	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadgroup)
 
 test: lint pytest ## everything
 

@@ -25,6 +25,7 @@ def find_chromium():
 def pytest_itemcollected(item):
     if "site" in item.fixturenames:
         item.add_marker(pytest.mark.site)
+        item.add_marker(pytest.mark.xdist_group("site"))  # so one worker builds it
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ jobs:
   cpu:
     name: CPU ranks, ${{ matrix.name }} torch
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:

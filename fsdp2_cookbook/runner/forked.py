@@ -20,6 +20,7 @@ from ..kit.launch import local_environment
 from .processes import DEADLINE, kill_tree
 
 PRELOADED = [
+    f"{__package__}.quiet_imports",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch._dynamo",  # the first optimizer imports it

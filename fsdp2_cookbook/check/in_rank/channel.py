@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import FrameType
 
+import torch
+
 from ..events import Exercised
 from ..findings import Finding, Line, Stack
 
@@ -19,6 +21,7 @@ LIBRARIES: tuple[str | Path, ...] = (
     *(sysconfig.get_path("stdlib"), site.getusersitepackages()),
     *site.getsitepackages(),
     Path(__file__).parents[2],  # this package, wherever it is
+    Path(torch.__file__).parent,  # which may be a source checkout
 )
 MOST_LINES = 4
 
