@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT
 
 from fsdp2_cookbook.catalogue.entries import all_entries, find_entry
@@ -17,6 +18,7 @@ from fsdp2_cookbook.runner.standalone import copy_recipe
 
 pytestmark = pytest.mark.ranks
 VARIATIONS = ROOT / "tests/check_scripts/variations.py"
+AS_THE_COMMAND_DOES = supervisor.process_context
 ENTRIES = [entry for entry in all_entries() if entry.runs]
 
 
@@ -198,7 +200,9 @@ def test_a_script_that_cannot_be_checked(words, message):
         ("torch.multiprocessing.spawn(print, nprocs=2)", "starts ranks of its own"),
     ],
 )
-def test_a_script_that_needs_something_else_is_told_so(code, message):
+def test_a_script_that_needs_something_else_is_told_so(code, message, monkeypatch):
+    if torch.version.cuda:  # such a build raises another error in a fork
+        monkeypatch.setattr(supervisor, "process_context", AS_THE_COMMAND_DOES)
     Path("train.py").write_text(f"import torch\n{code}\n")
     report = check_script(Path("train.py"), 2, 5)
     assert status_of(report) == 2 and message in report["error"]["message"]

@@ -1,6 +1,9 @@
 """The runs that the guide to hangs shows: entries that hang, with a tool turned on."""
 
 from dataclasses import replace
+from importlib import metadata
+
+from packaging.version import Version
 
 from .entries import TROUBLESHOOTING, Entry, find_entry
 
@@ -22,8 +25,11 @@ def guide_entries() -> dict[str, Entry]:
     dump_stacks = (TROUBLESHOOTING / "dump_stacks.py").read_text(encoding="utf-8")
     caught = with_prelude("branches_differ", "detail", DEBUG_DETAIL)
     mismatch = "Detected mismatch between collectives on ranks"
-    return {
+    entries = {
         "stacks": with_prelude("save_on_one_rank", "stacks", dump_stacks),
         "detail": replace(caught, message=mismatch, waits=()),
-        "detail misses": with_prelude("gather_on_one_rank", "detail", DEBUG_DETAIL),
     }
+    gather = with_prelude("gather_on_one_rank", "detail", DEBUG_DETAIL)
+    if Version(metadata.version("torch")).release >= (2, 14):
+        gather = replace(gather, message=mismatch, waits=())
+    return entries | {"gather": gather}

@@ -27,7 +27,7 @@ from fsdp2_cookbook.kit.plots import figure
 from fsdp2_cookbook.kit.ranks import show, start_ranks
 from fsdp2_cookbook.kit.tables import show_table
 
-launch(ranks=2)
+launch(ranks=2, lowest_torch="2.13")  # the tracker of 2.11 reads about a fifth high
 
 # %%
 # Your model and your step
