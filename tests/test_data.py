@@ -186,7 +186,7 @@ def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
         ("a.csv", "id,text\n1,a,b", "line 2: 3 fields, and the header has 2"),
         ("a.csv", "id,body\n1,a", "line 2: needs a value .* 'id', 'body'"),
         ("a.parquet", "PAR1", "unreadable"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "a damaged gzip file"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "a damaged gzip file"),
         ("a.txt", "fine\ncafé".encode("latin-1"), "line 2: not utf-8 text"),
         ("a.txt", "text".encode("utf-16-le"), "line 1: has a NUL"),
         ("a.txt", "text".encode("utf-16")[:-1], "not utf-16 text"),
