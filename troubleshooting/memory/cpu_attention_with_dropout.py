@@ -1,0 +1,50 @@
+"""A rehearsal on CPU ranks overstates attention's memory
+
+Why: With dropout, `scaled_dot_product_attention` on the CPU keeps the whole matrix of
+scores for backward, so its memory grows with the square of the sequence. CUDA's fused
+kernels do not keep it.
+
+Fix: Turn attention's dropout off when you measure on the CPU, with real or fake
+tensors. `fsdp2-cookbook plan` counts attention as CUDA holds it.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+
+from fsdp2_cookbook.kit.measures import TensorMemory
+from fsdp2_cookbook.kit.toy_job import my_batches, report, sgd, start_job, train
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "see": ["measure_memory"],
+    "wrong": "> 40",
+    "fixed": "< 10",
+}
+FIXED = False
+
+DROPOUT = 0.0 if FIXED else 0.1
+
+
+class Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(96, 32)
+        self.head = nn.Linear(32, 96, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).unflatten(-1, (4, 8)).transpose(1, 2)
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=DROPOUT, is_causal=True)
+        return self.head(x.transpose(1, 2).flatten(2))
+
+
+device, mesh = start_job()
+model = Attention().to(device)
+fully_shard(model, mesh=mesh)
+batches = [batch.repeat(1, 32) for batch in my_batches(device)]  # 544 tokens a row
+train(model, sgd(model), batches)
+
+# --- Measure
+with TensorMemory(device) as memory:
+    train(model, sgd(model), batches[:1])
+report("peak MB of tensors in a step", max(memory.timeline) / 1e6)
