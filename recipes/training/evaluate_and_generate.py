@@ -54,7 +54,7 @@ model = build()
 for module in (*model.blocks, model):
     fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-for _ in range(20):
+for _ in range(20):  # only to have a trained model: a real job splits the rows by rank
     loss_of(model, torch.arange(END + 1, device=device).unfold(0, 6, 3)).backward()
     optimizer.step()
     optimizer.zero_grad()
