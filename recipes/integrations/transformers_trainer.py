@@ -1,5 +1,5 @@
 """
-Use FSDP2 with the transformers Trainer
+Use FSDP2 with the Hugging Face Trainer
 =======================================
 
 Hand the Trainer a sharded model, check that it stays so, and save and reload it.

@@ -59,13 +59,15 @@ function isOneSlipFrom(a, b) {
   return x.slice(1) === y || x === y.slice(1) || x.slice(1) === y.slice(1) || swapped === y;
 }
 
-/** Terms of the site that an unknown or rare word may be the start of, or a misspelling of. */
+/** Terms of the site that an unknown or rare word may be the start of, or else a misspelling of. */
 function guessesFor(word, vocabulary) {
   if (word.length < 4 || vocabulary.get(word)?.size > 1) return [];
-  const resembles = (term) =>
-    !term.includes(" ") && (term.startsWith(word) || (word.length > 4 && isOneSlipFrom(word, term)));
+  const isAlike = (term) => !term.includes(" ") && term.includes("_") === word.includes("_");
+  const words = [...vocabulary.keys()].filter((term) => term !== word && isAlike(term));
+  const completions = words.filter((term) => term.startsWith(word));
+  const isSlip = (term) => word.length > 4 && isOneSlipFrom(word, term);
   const commonestFirst = (a, b) => vocabulary.get(b).size - vocabulary.get(a).size;
-  return [...vocabulary.keys()].filter(resembles).sort(commonestFirst).slice(0, 2);
+  return (completions.length ? completions : words.filter(isSlip)).sort(commonestFirst).slice(0, 2);
 }
 
 /** Each term to look for, with its weight. */

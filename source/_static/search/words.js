@@ -61,8 +61,12 @@ function analyse(word) {
 }
 
 function wordsIn(text) {
-  const joined = text.replace(/\b(fine|pre)[- ](?=tun|train|empt)/gi, "$1");
-  return joined.replace(/\bgo(?:es|ing)? down\b/gi, "fall").match(WORD) ?? [];
+  const joined = text
+    .replace(/\b(fine|pre)[- ](?=tun|train|empt)/gi, "$1")
+    // Stop words carry the meaning of these phrases.
+    .replace(/\bgo(?:es|ing)? down\b/gi, "fall")
+    .replace(/\bout of memory\b/gi, "oom memory");
+  return joined.match(WORD) ?? [];
 }
 
 /** Calls `visit(term, kind)` for each word, each name and its parts, and each pair. */
