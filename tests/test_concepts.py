@@ -155,7 +155,7 @@ WRONG = [
     ("time", "costs 1 ring hops", 4),
     ("which_parallelism", "layouts 3 layouts tensor activations", 1e7),
     ("which_parallelism", "layouts 1 layouts context traffic all-to-all", 1),
-    ("which_parallelism", "layouts 3 layouts pipeline order", "FFFBBB" * 2),
+    ("which_parallelism", "layouts 3 layouts pipeline order", "FFBFBFBFBFBB"),
 ]
 
 
