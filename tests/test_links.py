@@ -63,5 +63,7 @@ def test_every_figure_is_described():
 def test_llms_txt_lists_every_page_once():
     text = (HTML / "llms.txt").read_text(encoding="utf-8")
     assert re.match(r"# FSDP2 Cookbook\n\n> Recipes for .+\n\n## ", text)
-    listed = re.findall(r"(?m)^- \[.+?\]\((\S+)\): \S", text)
+    listed = re.findall(r"(?m)^- \[.+?\]\((\S+)\): (?:\S+ ){4}", text)
     assert sorted([*listed, "index.html"]) == built_pages()
+    descriptions = re.findall(r"(?m)\.html\): (.+)", text)
+    assert len(set(descriptions)) == len(descriptions)

@@ -10,10 +10,11 @@ from sphinx.environment import BuildEnvironment
 
 
 def opening_of(env: BuildEnvironment, name: str) -> str:
-    for paragraph in env.get_doctree(name).findall(nodes.paragraph):
-        if text := " ".join(paragraph.astext().split()):
-            return text
-    return ""
+    """A troubleshooting entry's cause, and any other page's first paragraph."""
+    paragraphs = env.get_doctree(name).findall(nodes.paragraph)
+    texts = [text for one in paragraphs if (text := " ".join(one.astext().split()))]
+    causes = [text.removeprefix("Why. ") for text in texts if text.startswith("Why. ")]
+    return next(iter(causes + texts), "")
 
 
 def with_descendants(env: BuildEnvironment, name: str) -> Iterator[str]:
@@ -24,9 +25,9 @@ def with_descendants(env: BuildEnvironment, name: str) -> Iterator[str]:
 
 def entry_for(app: Sphinx, name: str) -> str:
     title = re.sub(r"[\[\]]", r"\\\g<0>", app.env.titles[name].astext())
-    sentence = re.split(r"(?<=[.?]) (?=[A-Z])", opening_of(app.env, name))[0]
     link = f"- [{title}]({app.builder.get_target_uri(name)})"
-    return f"{link}: {sentence}" if sentence else link
+    opening = opening_of(app.env, name)
+    return f"{link}: {opening}" if opening else link
 
 
 def write_llms_txt(app: Sphinx, failure: Exception | None) -> None:

@@ -51,4 +51,4 @@ train(model, sgd(model), my_batches(device))
 
 # --- Measure
 change = (frozen.full_tensor() - before).norm() / before.norm()
-report("change in a frozen weight", change.item())
+report("relative change in a frozen weight", change.item())
