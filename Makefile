@@ -51,9 +51,9 @@ pytest: $(INSTALLED) ## the tests without lint, two at a time; ARGS='-k first_st
 
 test: lint pytest ## everything
 
-test-fast: $(INSTALLED) ## ruff, and the tests that start no ranks
+test-fast: $(INSTALLED) ## ruff, and the quick tests, which start no ranks
 	$(PYTHON) -m ruff check
-	$(PYTHON) -m pytest -q -m "not ranks and not site"
+	$(PYTHON) -m pytest -q -m "not ranks and not site and not slow"
 
 test-gpu: $(INSTALLED) ## the recipes on every GPU; fails if there is none
 	$(PYTHON) tests/gpu.py $(ARGS)

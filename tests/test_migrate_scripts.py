@@ -39,6 +39,7 @@ def test_ranks_with_other_seeds_get_rank_0s_weights(migrated, tmp_path):
     assert after[:4] + after[5:9] == pytest.approx(one_seed, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_result_is_clean_plain_pytorch_and_final(migrated):
     texts = {path.name: path.read_text() for path in migrated.glob("*.py")}
     assert texts.pop("toy.py") == (FSDP1_SCRIPTS / "toy.py").read_text()

@@ -29,6 +29,7 @@ from fsdp2_cookbook.plan.settings import Settings, add_plan_flags
 from fsdp2_cookbook.plan.shapes import find_shape
 from fsdp2_cookbook.runner.recipes import definitions_of, find_recipe
 
+pytestmark = pytest.mark.slow
 GIB = 1 << 30
 SMALL = {
     "model_type": "llama",
