@@ -155,6 +155,12 @@ def test_an_older_torch_skips_and_a_newer_one_fails(monkeypatch):
     assert is_strict(why_out_of_date(outgrown))
 
 
+def test_an_entry_about_glibc_is_left_out_elsewhere(monkeypatch):
+    monkeypatch.setattr("platform.libc_ver", lambda: ("", ""))
+    assert "glibc" in why_not_installed(find_entry("freed_memory_kept"))
+    assert not why_not_installed(find_entry("tie_lost"))
+
+
 @pytest.mark.ranks
 def test_runs_are_kept_until_the_code_changes(tmp_path, monkeypatch):
     entry, started = find_entry("module_list"), []

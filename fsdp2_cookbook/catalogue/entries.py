@@ -35,6 +35,7 @@ class Entry:
     mended_in: str = ""
     ranks: int = 2
     packages: Sequence[str] = ()
+    needs_glibc: bool = False
     finding: str | None = None
     see: Sequence[str] = ()
     message: str = ""

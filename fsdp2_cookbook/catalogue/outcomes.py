@@ -1,5 +1,6 @@
 """What a run of an entry came to, and whether that is what the entry declares."""
 
+import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +55,9 @@ class Runs:
 
 
 def why_not_installed(entry: Entry) -> str | None:
-    """A package that is missing, or a torch older than the entry holds for."""
+    """A library that is missing, or a torch older than the entry holds for."""
+    if entry.needs_glibc and platform.libc_ver()[0] != "glibc":
+        return "this entry needs Linux's glibc"
     lowest = [f"torch{s}" for s in SpecifierSet(entry.torch) if s.operator == ">="]
     try:
         check_packages([*lowest, *entry.packages], user="this entry")

@@ -1,0 +1,68 @@
+"""Accelerate's to-fsdp2 turns hybrid sharding into full sharding
+
+Why: `accelerate to-fsdp2` replaces `HYBRID_SHARD` by `fsdp_reshard_after_forward: true`
+and adds no mesh, with no warning. Every all-gather then crosses between nodes.
+
+Fix: Add a `parallelism_config` that replicates over the nodes and shards within each.
+`fsdp2-cookbook migrate` writes one for you.
+
+`NO_SHARD` comes out fully sharded too.
+[The table of keys](/accelerate_deepspeed.md#accelerate) has what each strategy should
+become.
+"""
+
+import warnings
+
+from accelerate import (
+    Accelerator,
+    DistributedType,
+    FullyShardedDataParallelPlugin,
+    ParallelismConfig,
+)
+from accelerate.commands.to_fsdp2 import convert_config_to_fsdp2
+
+from fsdp2_cookbook.kit.demo import demo_model
+from fsdp2_cookbook.kit.measures import Traffic
+from fsdp2_cookbook.kit.toy_job import my_batches, report, sgd, start_job, train
+
+ENTRY = {
+    "torch": ">=2.11,<2.15",
+    "ranks": 4,
+    "packages": ["accelerate>=1.16"],
+    "see": ["hybrid_sharding", "accelerate_fsdp2"],
+    "wrong": "> 0",
+    "fixed": "< 1",
+}
+FIXED = False
+
+warnings.filterwarnings("ignore", "Slicing a flattened dim")  # inside Accelerate
+old = {
+    "fsdp_sharding_strategy": "HYBRID_SHARD",
+    "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+}
+new = convert_config_to_fsdp2({"fsdp_config": old})["fsdp_config"]
+plugin = FullyShardedDataParallelPlugin(
+    fsdp_version=new["fsdp_version"],
+    reshard_after_forward=new["fsdp_reshard_after_forward"],
+    auto_wrap_policy=new["fsdp_auto_wrap_policy"],
+    transformer_cls_names_to_wrap=["Block"],
+)
+
+device, _ = start_job()
+accelerator = Accelerator(fsdp_plugin=plugin, cpu=device.type == "cpu")
+state = accelerator.state  # set by hand, as Accelerate does not shard on CPU ranks
+state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+if FIXED:
+    state.parallelism_config = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
+    state.device_mesh = state.parallelism_config.get_device_mesh(device.type)
+model = demo_model(device)
+model, optimizer = accelerator.prepare(model, sgd(model))
+train(model, optimizer, my_batches(device))
+
+# --- Measure
+with Traffic() as traffic:
+    train(model, optimizer, my_batches(device, steps=1))
+gathers = [call for call in traffic.calls if call.kind == "all-gather"]
+assert gathers, "the model is not sharded"
+crossing = [call for call in gathers if len({rank // 2 for rank in call.ranks}) > 1]
+report("all-gathers a step between two nodes of two ranks", len(crossing))
