@@ -181,3 +181,5 @@ dist.destroy_process_group()
 #   rank.
 # - Tied weights are refused, and BatchNorm is not private. A layer that follows an fp32
 #   one must be one that Opacus shards, so that its input is cast back.
+# - A weight with fewer rows than there are ranks fails in the step, with ``in-place
+#   operations that require placement changes``. This page's head has 10.

@@ -31,12 +31,12 @@ FIXED = False
 warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|.*returned a view")
 device, _ = start_job()
 torch.manual_seed(0)
-x, y = torch.randn(8, 16).to(device), torch.randint(4, (8,)).to(device)
+x, y = torch.randn(8, 16).to(device), torch.randint(8, (8,)).to(device)
 
 
 def build() -> Any:
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4)).to(device)
+    return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 8)).to(device)
 
 
 def train_privately(model: Any, mode: str, reduction: str, lr: float) -> None:

@@ -6,6 +6,9 @@ and adds no mesh, with no warning. Every all-gather then crosses between nodes.
 Fix: Add a `parallelism_config` that replicates over the nodes and shards within each.
 `fsdp2-cookbook migrate` writes one for you.
 
+Here the two halves of the ranks stand for two nodes. On GPUs, set nothing on the state:
+put the two sizes in the config, or pass `parallelism_config` to `Accelerator`.
+
 `NO_SHARD` comes out fully sharded too.
 [The table of keys](/accelerate_deepspeed.md#accelerate) has what each strategy should
 become.
@@ -48,13 +51,15 @@ plugin = FullyShardedDataParallelPlugin(
     transformer_cls_names_to_wrap=["Block"],
 )
 
-device, _ = start_job()
+device, mesh = start_job()
+per_node = mesh.size() // 2
 accelerator = Accelerator(fsdp_plugin=plugin, cpu=device.type == "cpu")
 state = accelerator.state  # set by hand, as Accelerate does not shard on CPU ranks
 state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
 if FIXED:
-    state.parallelism_config = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
-    state.device_mesh = state.parallelism_config.get_device_mesh(device.type)
+    layout = ParallelismConfig(dp_replicate_size=2, dp_shard_size=per_node)
+    state.parallelism_config = layout
+    state.device_mesh = layout.get_device_mesh(device.type)
 model = demo_model(device)
 model, optimizer = accelerator.prepare(model, sgd(model))
 train(model, optimizer, my_batches(device))
@@ -64,5 +69,5 @@ with Traffic() as traffic:
     train(model, optimizer, my_batches(device, steps=1))
 gathers = [call for call in traffic.calls if call.kind == "all-gather"]
 assert gathers, "the model is not sharded"
-crossing = [call for call in gathers if len({rank // 2 for rank in call.ranks}) > 1]
-report("all-gathers a step between two nodes of two ranks", len(crossing))
+crossing = [call for call in gathers if len({r // per_node for r in call.ranks}) > 1]
+report("all-gathers a step that cross between the nodes", len(crossing))
