@@ -75,10 +75,12 @@ def update_error(model: nn.Module, start: nn.Module) -> float:
     return error_of_move(model, reference, start)
 
 
-def peak_megabytes(model: nn.Module, device: torch.device) -> float:
+def peak_megabytes(
+    model: nn.Module, device: torch.device, batch: Tensor | None = None
+) -> float:
     """The most that this rank's tensors take up during one more step."""
     with TensorMemory(device) as memory:
-        train(model, sgd(model), my_batches(device, steps=1))
+        train(model, sgd(model), my_batches(device, 1) if batch is None else [batch])
     return max(memory.timeline) / 1e6
 
 

@@ -8,12 +8,19 @@ Fix: Turn attention's dropout off when you measure on the CPU, with real or fake
 tensors. `fsdp2-cookbook plan` counts attention as CUDA holds it.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from fsdp2_cookbook.kit.measures import TensorMemory
-from fsdp2_cookbook.kit.toy_job import my_batches, report, sgd, start_job, train
+from fsdp2_cookbook.kit.toy_job import (
+    my_batches,
+    peak_megabytes,
+    report,
+    sgd,
+    start_job,
+    train,
+)
 
 ENTRY = {
     "torch": ">=2.11,<2.15",
@@ -29,6 +36,7 @@ DROPOUT = 0.0 if FIXED else 0.1
 class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
+        torch.manual_seed(0)
         self.embedding = nn.Embedding(96, 32)
         self.head = nn.Linear(32, 96, bias=False)
 
@@ -45,6 +53,4 @@ batches = [batch.repeat(1, 32) for batch in my_batches(device)]  # 544 tokens a 
 train(model, sgd(model), batches)
 
 # --- Measure
-with TensorMemory(device) as memory:
-    train(model, sgd(model), batches[:1])
-report("peak MB of tensors in a step", max(memory.timeline) / 1e6)
+report("peak MB of tensors in a step", peak_megabytes(model, device, batches[0]))

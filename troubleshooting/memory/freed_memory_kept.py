@@ -26,8 +26,8 @@ ENTRY = {
 }
 FIXED = False
 
-M_MMAP_THRESHOLD = -3
 if FIXED:
+    M_MMAP_THRESHOLD = -3
     ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 65536)
 
 device, mesh = start_job()

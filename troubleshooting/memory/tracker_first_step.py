@@ -1,7 +1,7 @@
 """FSDPMemTracker's peak has the wrong size of optimizer state
 
 Why: AdamW makes its state at the end of the first step, when the activations have gone.
-A peak from that step leaves the state out, and every later step needs both.
+A peak from that step leaves the state out, and every later step holds it beside them.
 
 Fix: Take one step before you start tracking.
 
