@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner.machine import cpu_description, gpu_count
-from fsdp2_cookbook.runner.processes import torchrun
 from fsdp2_cookbook.runner.recording import gpu_hardware
 
 HERE = Path(__file__).resolve().parent

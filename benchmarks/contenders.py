@@ -19,9 +19,9 @@ from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from fsdp2_cookbook.kit.batches import MicroBatch
-from fsdp2_cookbook.kit.llama import Llama, LlamaBlock, shape_of_size
-from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.kit.flags import settings_parser
+from fsdp2_cookbook.kit.text.batches import MicroBatch
+from fsdp2_cookbook.kit.text.llama import Llama, LlamaBlock, shape_of_size
 from fsdp2_cookbook.runner.recipes import definitions_of
 
 Step = Callable[[list[MicroBatch], int], Any]  # it returns the loss first

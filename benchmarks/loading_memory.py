@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from fsdp2_cookbook.kit.fresh import in_fresh_ranks, report_and_exit
-from fsdp2_cookbook.kit.hf_loading import blocks_of, load_pretrained
-from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
+from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
+from fsdp2_cookbook.kit.hf.source import build_on_meta, open_source
 from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import leads_node, on_some_ranks, start_ranks

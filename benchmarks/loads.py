@@ -16,14 +16,14 @@ import transformers
 from timing import report, when_all_are_done
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp2_cookbook.kit.export import my_part
+from fsdp2_cookbook.kit.flags import settings_parser
+from fsdp2_cookbook.kit.hf.export import export_pretrained
+from fsdp2_cookbook.kit.hf.loading import load_pretrained
+from fsdp2_cookbook.kit.hf.source import build_on_meta, open_source
 from fsdp2_cookbook.kit.hf_demo import random_llama
-from fsdp2_cookbook.kit.hf_export import export_pretrained
-from fsdp2_cookbook.kit.hf_loading import load_pretrained
-from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
 from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.ranks import from_every_rank, on_first_rank, start_ranks
-from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.kit.run.export import my_part
 from fsdp2_cookbook.runner.recipes import definitions_of
 
 device = start_ranks()

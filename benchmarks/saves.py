@@ -14,10 +14,10 @@ from timing import batches_of_step, report, when_all_are_done
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp2_cookbook.kit.checkpoints import Checkpoints
 from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.ranks import on_first_rank, start_ranks
-from fsdp2_cookbook.kit.run_folder import Run
+from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
+from fsdp2_cookbook.kit.run.folder import Run
 
 ROUNDS = 12
 device = start_ranks()

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fsdp2_cookbook.kit.batches import MicroBatch, Rows
-from fsdp2_cookbook.kit.embedded import embedded_text
 from fsdp2_cookbook.kit.ranks import wait_for_ranks
+from fsdp2_cookbook.kit.text.batches import MicroBatch, Rows
+from fsdp2_cookbook.kit.text.embedded import embedded_text
 
 
 def when_all_are_done() -> float:

@@ -5,15 +5,15 @@ import resource
 import sys
 import tempfile
 import time
-from argparse import Namespace
 from pathlib import Path
 
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from fsdp2_cookbook.kit.embedded import embedded_text
-from fsdp2_cookbook.kit.hf_tokenizer import tokenizer_codec
-from fsdp2_cookbook.kit.token_cache import cached_tokens
+from fsdp2_cookbook.kit.hf.tokenizer import tokenizer_codec
+from fsdp2_cookbook.kit.text.documents import Reading
+from fsdp2_cookbook.kit.text.embedded import embedded_text
+from fsdp2_cookbook.kit.text.token_cache import cached_tokens
 
 paragraphs = embedded_text().split("\n\n")
 trained = ByteLevelBPETokenizer()
@@ -31,9 +31,8 @@ with tempfile.TemporaryDirectory() as scratch:
     with path.open("w") as file:
         while file.tell() < int(sys.argv[2]) * 1e6:
             file.write(lines)
-    args = Namespace(out=Path(scratch), seq_len=1024, text_field=None, dialogues=True)
     started = time.perf_counter()
-    cached_tokens([path], codec, args)
+    cached_tokens([path], codec, Reading(seq_len=1024), Path(scratch, "tokens"))
     seconds = time.perf_counter() - started
 unit = 1 if sys.platform == "darwin" else 1024
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

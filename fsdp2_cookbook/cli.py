@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from .kit.errors import UserError
-from .kit.settings import SettingsParser, whole_number
+from .kit.flags import SettingsParser, whole_number
 from .plan.settings import add_plan_flags
 from .runner.recipes import all_recipes, find_recipe, run_recipe
 from .runner.standalone import copy_recipe

@@ -4,8 +4,8 @@ import sys
 import pytest
 from hypothesis import settings
 
-from fsdp2_cookbook.kit.embedded import embedded_text
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.kit.text.embedded import embedded_text
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.machine import is_strict, why_not_installed
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from support import assert_refused, assert_same_run
 
-from fsdp2_cookbook.kit.embedded import embedded_text
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.kit.text.embedded import embedded_text
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.recipes import find_recipe
 
 FLAGS = (

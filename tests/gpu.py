@@ -31,9 +31,9 @@ from support import (
 from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.check.command import check_script
 from fsdp2_cookbook.check.report import status_of
+from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner import doctests
 from fsdp2_cookbook.runner.machine import gpu_count, why_not_runnable
-from fsdp2_cookbook.runner.processes import torchrun
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import (
     GPU_RECORDINGS,

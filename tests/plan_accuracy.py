@@ -15,13 +15,13 @@ import torch
 from architectures import save_tiny
 from support import ON_RANKS, ROOT
 
-from fsdp2_cookbook.kit.embedded import embedded_text
+from fsdp2_cookbook.kit.text.embedded import embedded_text
 from fsdp2_cookbook.plan.config import find_config
 from fsdp2_cookbook.plan.estimate import estimate
 from fsdp2_cookbook.plan.model import Blueprint
 from fsdp2_cookbook.plan.report import finetune_flags
 from fsdp2_cookbook.plan.settings import add_plan_flags, settings_from
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.machine import cpu_description
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe

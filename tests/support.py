@@ -4,15 +4,15 @@ import json
 import re
 import shutil
 import tempfile
-from argparse import Namespace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from fsdp2_cookbook.kit.data_files import find_data
-from fsdp2_cookbook.kit.token_cache import cached_tokens, mapped_rows
-from fsdp2_cookbook.kit.tokens import BYTE_CODEC
+from fsdp2_cookbook.kit.text.data_files import find_data
+from fsdp2_cookbook.kit.text.documents import Reading
+from fsdp2_cookbook.kit.text.token_cache import cached_tokens, mapped_rows
+from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
 ROOT = Path(__file__).resolve().parents[1]
 HTML = ROOT / "build" / "html"
@@ -27,11 +27,11 @@ def metrics_of(folder):
 
 def rows_from(data, codec=BYTE_CODEC, **settings):
     """What a pipeline makes of ``--data``, and its warnings."""
-    usual = {"seq_len": 64, "text_field": None, "dialogues": True, "compile": False}
+    reading = Reading(**{"seq_len": 64} | settings)
     with tempfile.TemporaryDirectory() as out:
-        args = Namespace(out=Path(out), **usual | settings)
-        folder, index = cached_tokens(find_data([str(data)], ["train"]), codec, args)
-        return mapped_rows(folder, args), index["warnings"]
+        files = find_data([str(data)], ["train"])
+        folder, index = cached_tokens(files, codec, reading, Path(out))
+        return mapped_rows(folder, reading.seq_len), index["warnings"]
 
 
 def weights_in(folder):

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsdp2_cookbook.kit.batches import MASKED, Rows, rows_of_step, split_rows
-from fsdp2_cookbook.kit.embedded import embedded_text
+from fsdp2_cookbook.kit.text.batches import MASKED, Rows, rows_of_step, split_rows
+from fsdp2_cookbook.kit.text.embedded import embedded_text
 
 
 @given(st.integers(2, 200), st.integers(1, 20), st.integers(1, 9))

@@ -29,8 +29,8 @@ from fsdp2_cookbook.catalogue.outcomes import (
 from fsdp2_cookbook.catalogue.runs import run_script, runs_of, standalone_script
 from fsdp2_cookbook.catalogue.versions import version_of
 from fsdp2_cookbook.kit.errors import UserError
+from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner.machine import is_strict
-from fsdp2_cookbook.runner.processes import torchrun
 
 TORCH_LIBRARIES = Path(find_spec("torch").origin).with_name("lib")
 HAS_CUDA = (TORCH_LIBRARIES / "libtorch_cuda.so").exists()

@@ -12,7 +12,7 @@ from fsdp2_cookbook.check import job, supervisor
 from fsdp2_cookbook.check.command import check_script
 from fsdp2_cookbook.check.findings import CHECKS
 from fsdp2_cookbook.check.report import status_of, text_of
-from fsdp2_cookbook.runner.forked import fork_context
+from fsdp2_cookbook.processes.forked import fork_context
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 

@@ -18,7 +18,7 @@ from clusters import (
 from support import ROOT
 from torch.distributed.run import get_args_parser
 
-from fsdp2_cookbook.runner.processes import kill_tree
+from fsdp2_cookbook.processes.torchrun import kill_tree
 
 pytestmark = pytest.mark.ranks
 
@@ -32,7 +32,7 @@ def free_port():
 def test_a_signal_to_the_launcher_leaves_45_seconds_to_save(tmp_path):
     prepare_job(tmp_path)
     (tmp_path / "pause-1").touch()
-    writer = tmp_path / "kit/checkpoints.py"
+    writer = tmp_path / "kit/run/checkpoints.py"
     slow = "__import__('time').sleep(45); dcp.save("
     writer.write_text(writer.read_text().replace("dcp.save(", slow))
     launchers = {"ours": [sys.executable]}

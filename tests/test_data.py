@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-from argparse import Namespace
 
 import datasets
 import pyarrow.parquet
@@ -13,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import rows_from
 
-from fsdp2_cookbook.kit import documents, records, text_files, token_cache
-from fsdp2_cookbook.kit.data_files import find_data
 from fsdp2_cookbook.kit.errors import UserError
-from fsdp2_cookbook.kit.tokens import BYTE_CODEC
+from fsdp2_cookbook.kit.text import documents, records, text_files, token_cache
+from fsdp2_cookbook.kit.text.data_files import find_data
+from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
 TEXTS = ['Grüße,\n"world";\u2028again', "second 文"]
 TOKENS = [token for text in TEXTS for token in (*text.encode(), 256)]
@@ -140,15 +139,15 @@ def test_tokens_are_made_once_and_anew_if_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(
         token_cache, "write_tokens", lambda *a: calls.append(1) or write(*a)
     )
-    args = Namespace(out=tmp_path, seq_len=8, text_field=None, dialogues=True)
+    args = documents.Reading(seq_len=8), tmp_path / "tokens"
     (path := tmp_path / "a.txt").write_text("one")
-    folder, _ = token_cache.cached_tokens([path], BYTE_CODEC, args)
-    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    folder, _ = token_cache.cached_tokens([path], BYTE_CODEC, *args)
+    token_cache.cached_tokens([path], BYTE_CODEC, *args)
     assert len(calls) == 1
     (folder / "text.bin").write_bytes(bytes(16))
-    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    token_cache.cached_tokens([path], BYTE_CODEC, *args)
     path.write_text("other")
-    token_cache.cached_tokens([path], BYTE_CODEC, args)
+    token_cache.cached_tokens([path], BYTE_CODEC, *args)
     assert len(calls) == 3
 
 

@@ -8,10 +8,10 @@ from architectures import byte_tokenizer
 from support import assert_refused, metrics_of, rows_from
 from transformers import AutoModelForCausalLM
 
-from fsdp2_cookbook.kit.batches import split_rows
 from fsdp2_cookbook.kit.errors import UserError
-from fsdp2_cookbook.kit.hf_tokenizer import tokenizer_codec
-from fsdp2_cookbook.kit.tokens import CONTEXT
+from fsdp2_cookbook.kit.hf.tokenizer import tokenizer_codec
+from fsdp2_cookbook.kit.text.batches import split_rows
+from fsdp2_cookbook.kit.text.tokens import CONTEXT
 
 END = "<|endoftext|>"
 TEMPLATE = (

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
+from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner.inline import inline_kit
-from fsdp2_cookbook.runner.processes import torchrun
 from fsdp2_cookbook.runner.recipes import find_recipe
 
 SCRIPT = """

@@ -11,8 +11,8 @@ from support import ON_RANKS, metrics_of
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fsdp2_cookbook.kit.hf_source import Source, build_on_meta, codec_of
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.kit.hf.source import Source, build_on_meta, codec_of
+from fsdp2_cookbook.processes.forked import run_forked
 
 pytestmark = pytest.mark.ranks
 SLOWER = "Loading the slower way"

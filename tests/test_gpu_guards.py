@@ -9,10 +9,11 @@ import pytest
 import torch
 from support import ON_RANKS
 
-from fsdp2_cookbook.kit import pipeline_setup, ranks
+from fsdp2_cookbook.kit import ranks
 from fsdp2_cookbook.kit.errors import UserError
 from fsdp2_cookbook.kit.launch import hide_gpus_if_too_few
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.kit.run import start
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
@@ -93,7 +94,7 @@ def test_teaching_recipes_fall_back_to_cpu_ranks(kind, count, machine):
 def test_a_pipeline_never_drops_to_the_cpu_unasked(kind, message, machine):
     machine(kind, 2)
     with pytest.raises(UserError, match=message):
-        pipeline_setup.start_pipeline(Namespace(cpu=False, deterministic=False))
+        start.start_pipeline(Namespace(cpu=False, deterministic=False))
 
 
 @pytest.mark.parametrize(("count", "visible"), [(2, ""), (4, "0,1,2,3")])

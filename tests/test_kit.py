@@ -7,11 +7,11 @@ import torch
 from support import ON_RANKS
 
 from fsdp2_cookbook.kit.checks import assert_same
-from fsdp2_cookbook.kit.llama import Llama, shape_of_size
 from fsdp2_cookbook.kit.measures import TensorMemory
-from fsdp2_cookbook.kit.progress import Progress
-from fsdp2_cookbook.kit.schedule import learning_rate
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.kit.run.progress import Progress
+from fsdp2_cookbook.kit.run.schedule import learning_rate
+from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
+from fsdp2_cookbook.processes.forked import run_forked
 
 ONES = torch.ones(4)
 

@@ -7,7 +7,7 @@ import pytest
 from support import FSDP1_SCRIPTS, migrated_scripts, reported_values
 
 from fsdp2_cookbook.migrate.command import migrate
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.processes.forked import run_forked
 
 NAMES = sorted({path.stem for path in FSDP1_SCRIPTS.glob("*.py")} - {"toy", "gpu_only"})
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from support import metrics_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from fsdp2_cookbook.kit.batches import Rows, rows_of_step, split_rows
-from fsdp2_cookbook.kit.llama import Llama, LlamaShape, shape_of_size
-from fsdp2_cookbook.kit.schedule import learning_rate
+from fsdp2_cookbook.kit.run.schedule import learning_rate
+from fsdp2_cookbook.kit.text.batches import Rows, rows_of_step, split_rows
+from fsdp2_cookbook.kit.text.llama import Llama, LlamaShape, shape_of_size
 
 pytestmark = pytest.mark.ranks
 STEPS, BATCH, LENGTH, LR = 20, 5, 32, 1e-3  # the last three as in the fixture

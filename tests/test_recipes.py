@@ -6,8 +6,8 @@ import textwrap
 import pytest
 from support import ROOT, doctest_pages, metrics_of
 
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner import doctests
-from fsdp2_cookbook.runner.forked import run_forked
 from fsdp2_cookbook.runner.inline import inline_kit
 from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe

@@ -19,7 +19,7 @@ import psutil
 from filelock import FileLock
 from packaging.requirements import Requirement
 
-from ..runner.forked import run_forked
+from ..processes.forked import run_forked
 from ..runner.inline import inline_kit
 from ..runner.machine import cpu_description
 from ..runner.recording import GLOO_GREETING, RECORDINGS, without_prose

@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from ..kit.guard import hang_timeout
-from ..runner.forked import rank_environments
-from ..runner.processes import kill_tree
+from ..processes.forked import rank_environments
+from ..processes.torchrun import kill_tree
 from .divergence import lines_of
 from .events import Failed, Moved
 from .job import Job, Rank

@@ -1,12 +1,13 @@
 """Comparing a sharded model with an unsharded one, tensor by tensor."""
 
 import math
-import textwrap
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from .errors import in_brief
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -70,5 +71,5 @@ def error_from(mistake: Callable[[], object]) -> str:
     try:
         mistake()
     except Exception as error:
-        return textwrap.shorten(f"{type(error).__name__}: {error}", 86)
+        return in_brief(f"{type(error).__name__}: {error}", 86)
     return ""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .errors import UserError
+from .errors import UserError, in_brief
 from .ranks import once_per_node
 
 
@@ -33,7 +33,7 @@ def download_files(name: str, flag: str, patterns: list[str]) -> Path:
             snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
         )
     except Exception as error:  # the hub's client has no common base for its errors
-        reason = " ".join(str(error).split()[:40])
+        reason = in_brief(error)
         raise UserError(
             f"{flag} {name} is not a folder, and the hub did not serve it: {reason}"
         ) from error

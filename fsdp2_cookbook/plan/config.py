@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..kit.errors import UserError, explaining
+from ..kit.errors import UserError, explaining, in_brief
 from .shapes import SHAPES, find_shape
 
 LARGEST_CONFIG = 10_000_000
@@ -41,7 +41,7 @@ def download_config(name: str, remote_code: bool) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=wanted), "config.json")
     except Exception as error:  # the hub's client has no common base for its errors
-        reason = " ".join(str(error).split()[:25])
+        reason = in_brief(error)
         raise UserError(
             f"{name!r} is not a folder or a built-in shape ({', '.join(SHAPES)}), and "
             f"the hub did not serve it: {reason}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..kit.hf_loading import blocks_of
+from ..kit.hf.loading import blocks_of
 
 
 @dataclass(frozen=True)

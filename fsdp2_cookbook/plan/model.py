@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..kit.errors import UserError, explaining
-from ..kit.hf_conversions import as_stored, needs_conversion
-from ..kit.hf_loading import blocks_of
-from ..kit.hf_source import Source, StoredTensor, build_on_meta
-from ..kit.lora import add_lora
+from ..kit.hf.conversions import as_stored, needs_conversion
+from ..kit.hf.loading import blocks_of
+from ..kit.hf.lora import add_lora
+from ..kit.hf.source import Source, StoredTensor, build_on_meta
 from .config import Config
 from .depth import Repeat, shorten
 from .settings import Settings

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..kit.hf_loading import blocks_of
+from ..kit.hf.loading import blocks_of
 from ..kit.measures import Collective, Traffic, tensors_in
 from .depth import Repeat
 from .ledger import Ledger

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass, fields
 
 from ..kit.errors import UserError
-from ..kit.settings import positive_number, whole_number
+from ..kit.flags import positive_number, whole_number
 
 MOST_GPUS = 16_384
 MOST_TOKENS = 1 << 22  # in one micro-batch

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from ..kit.batches import MicroBatch
-from ..kit.errors import UserError
-from ..kit.evaluation import evaluating
-from ..kit.hf_loss import SummedLoss, leaves_logits_alone
+from ..kit.errors import UserError, in_brief
+from ..kit.hf.loss import SummedLoss, leaves_logits_alone
 from ..kit.measures import Collective
+from ..kit.text.batches import MicroBatch
+from ..kit.text.evaluation import evaluating
 from ..runner.recipes import definitions_of
 from .fake import FakeRun, fake_ranks, needs_values
 from .kernels import cuda_kernels
@@ -64,7 +64,7 @@ def trace_step(blueprint: Blueprint, settings: Settings) -> Trace:
     except UserError:
         raise
     except Exception as error:  # a model's code may raise anything
-        reason = " ".join(f"{type(error).__name__}: {error}".split()[:40])
+        reason = in_brief(f"{type(error).__name__}: {error}")
         if needs_values(error):
             reason = "what it computes depends on its weights' values"
         raise UserError(

@@ -73,7 +73,9 @@ def notebook_of(recipe: Recipe) -> str:
             add("code", f"%%writefile -a {name}\n\n{cell.code}")
     if kit:
         add("markdown", "## The kit\n\nThe modules that the script imports.")
-        add("code", 'import os\n\nos.makedirs("kit", exist_ok=True)')
+        folders = sorted({path.rpartition("/")[0] for path, _ in kit})
+        making = [f'os.makedirs("{folder}", exist_ok=True)' for folder in folders]
+        add("code", "\n".join(["import os", "", *making]))
     for path, text in kit:
         add("code", f"%%writefile {path}\n{text}", jupyter={"source_hidden": True})
     add("markdown", "## Run it\n\nThe script starts its own ranks with torchrun.")

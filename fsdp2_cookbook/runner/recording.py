@@ -14,9 +14,9 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image
 
+from ..processes.torchrun import torchrun
 from .cells import split_cells
 from .machine import cpu_description, gpu_count, versions_for
-from .processes import torchrun
 from .recipes import RECIPES, Recipe
 from .standalone import copy_recipe, standalone_files
 

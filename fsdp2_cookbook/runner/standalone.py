@@ -12,15 +12,19 @@ from .recipes import Recipe
 BASE_PACKAGES = ("matplotlib", "numpy", "packaging", "psutil", "safetensors", "tqdm")
 
 
-def kit_modules(source: str, found: dict[str, str]) -> dict[str, str]:
-    """Add to ``found`` the kit files that ``source`` imports, directly or not."""
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom) and is_kit_import(node):
-            name = f"{str(node.module).removeprefix(KIT_PREFIX)}.py"
-            if name not in found:
-                found[name] = (KIT / name).read_text(encoding="utf-8")
-                kit_modules(found[name], found)
-    return found
+def kit_files(script: Path) -> list[Path]:
+    """The kit's modules that a script imports, directly or not, and their packages."""
+    found, unread = set(), [script]
+    while unread:
+        path = unread.pop()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and is_kit_import(node):
+                base = path.parents[node.level - 1] if node.level else KIT
+                parts = str(node.module).removeprefix(KIT_PREFIX).split(".")
+                if (module := base.joinpath(*parts).with_suffix(".py")) not in found:
+                    found |= {module, module.with_name("__init__.py")}
+                    unread.append(module)
+    return sorted(found)
 
 
 def script_header(recipe: Recipe, sources: Iterable[str]) -> str:
@@ -45,9 +49,8 @@ def standalone_files(recipe: Recipe) -> dict[str, str]:
     kit = {}
     if recipe.has_kit_folder:
         script = recipe.source.replace(f"from {KIT_PREFIX}", "from kit.")
-        init = {"__init__.py": (KIT / "__init__.py").read_text(encoding="utf-8")}
-        modules = sorted(kit_modules(recipe.source, init).items())
-        kit = {f"kit/{name}": text for name, text in modules}
+        for path in kit_files(recipe.path):
+            kit[path.relative_to(KIT.parent).as_posix()] = path.read_text("utf-8")
     else:
         script = inline_kit(recipe.source)
     header = script_header(recipe, [script, *kit.values()])

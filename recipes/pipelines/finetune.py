@@ -21,18 +21,19 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.batches import MicroBatch, rows_of_step, warn_of_padding
-from fsdp2_cookbook.kit.checkpoints import Checkpoints
-from fsdp2_cookbook.kit.evaluation import held_out_loss, sample_text
-from fsdp2_cookbook.kit.export import gathered
+from fsdp2_cookbook.kit.flags import settings_parser, whole_number
 from fsdp2_cookbook.kit.launch import launch
-from fsdp2_cookbook.kit.metrics import Metrics
-from fsdp2_cookbook.kit.pipeline_setup import DTYPES, seed_step, start_pipeline
 from fsdp2_cookbook.kit.ranks import show
-from fsdp2_cookbook.kit.run_folder import Run
-from fsdp2_cookbook.kit.schedule import is_due, learning_rate
-from fsdp2_cookbook.kit.settings import settings_parser, whole_number
-from fsdp2_cookbook.kit.token_cache import load_data
+from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
+from fsdp2_cookbook.kit.run.export import gathered
+from fsdp2_cookbook.kit.run.folder import Run
+from fsdp2_cookbook.kit.run.metrics import Metrics
+from fsdp2_cookbook.kit.run.schedule import is_due, learning_rate
+from fsdp2_cookbook.kit.run.start import DTYPES, seed_step, start_pipeline
+from fsdp2_cookbook.kit.text.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.text.documents import Reading
+from fsdp2_cookbook.kit.text.evaluation import held_out_loss, sample_text
+from fsdp2_cookbook.kit.text.token_cache import load_data
 
 parser = settings_parser(
     "Fine-tune a Hugging Face causal language model with FSDP2.",
@@ -73,17 +74,17 @@ launch(
     downloads=["distilbert/distilgpt2"],
 )
 
-from fsdp2_cookbook.kit.hf_export import export_pretrained
-from fsdp2_cookbook.kit.hf_loading import blocks_of, load_pretrained
-from fsdp2_cookbook.kit.hf_loss import add_summed_loss
-from fsdp2_cookbook.kit.hf_source import (
+from fsdp2_cookbook.kit.hf.export import export_pretrained
+from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
+from fsdp2_cookbook.kit.hf.lora import add_lora, export_adapter, initialise_lora
+from fsdp2_cookbook.kit.hf.loss import add_summed_loss
+from fsdp2_cookbook.kit.hf.source import (
     auxiliary_weight,
     build_on_meta,
     codec_of,
     open_source,
     source_identity,
 )
-from fsdp2_cookbook.kit.lora import add_lora, export_adapter, initialise_lora
 
 # %%
 # Read the data before the weights
@@ -98,7 +99,8 @@ source = open_source(args.model, args.trust_remote_code)
 model = build_on_meta(source)
 codec = codec_of(source, model, args.seq_len)
 run.fix({"--model": source_identity(source), "--lora-rank": args.lora_rank})
-train, held_out = load_data(run, codec)
+reading = Reading(args.seq_len, args.text_field)
+train, held_out = load_data(run, args.data or [], args.eval_data or [], codec, reading)
 warn_of_padding(args.global_batch)
 
 # %%

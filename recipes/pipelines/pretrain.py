@@ -22,21 +22,22 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.batches import MicroBatch, rows_of_step, warn_of_padding
-from fsdp2_cookbook.kit.checkpoints import Checkpoints
-from fsdp2_cookbook.kit.evaluation import held_out_loss, sample_text
-from fsdp2_cookbook.kit.export import export_model, gathered
-from fsdp2_cookbook.kit.hf_tokenizer import open_tokenizer, tokenizer_codec
+from fsdp2_cookbook.kit.flags import parameter_count, settings_parser
+from fsdp2_cookbook.kit.hf.tokenizer import open_tokenizer, tokenizer_codec
 from fsdp2_cookbook.kit.launch import launch
-from fsdp2_cookbook.kit.llama import Llama, shape_of_size
-from fsdp2_cookbook.kit.metrics import Metrics
-from fsdp2_cookbook.kit.pipeline_setup import DTYPES, seed_step, start_pipeline
 from fsdp2_cookbook.kit.ranks import show
-from fsdp2_cookbook.kit.run_folder import Run
-from fsdp2_cookbook.kit.schedule import is_due, learning_rate
-from fsdp2_cookbook.kit.settings import parameter_count, settings_parser
-from fsdp2_cookbook.kit.token_cache import load_data
-from fsdp2_cookbook.kit.tokens import BYTE_CODEC
+from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
+from fsdp2_cookbook.kit.run.export import export_model, gathered
+from fsdp2_cookbook.kit.run.folder import Run
+from fsdp2_cookbook.kit.run.metrics import Metrics
+from fsdp2_cookbook.kit.run.schedule import is_due, learning_rate
+from fsdp2_cookbook.kit.run.start import DTYPES, seed_step, start_pipeline
+from fsdp2_cookbook.kit.text.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.text.documents import Reading
+from fsdp2_cookbook.kit.text.evaluation import held_out_loss, sample_text
+from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
+from fsdp2_cookbook.kit.text.token_cache import load_data
+from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
 parser = settings_parser(
     "Pretrain a Llama-style model with FSDP2.",
@@ -71,7 +72,8 @@ tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else None
 codec = tokenizer_codec(tokenizer, args.tokenizer) if tokenizer else BYTE_CODEC
 shape = shape_of_size(args.size, vocabulary=codec.size)
 run.fix({"the model (--size)": asdict(shape)})
-train, held_out = load_data(run, codec)
+reading = Reading(args.seq_len, args.text_field, dialogues=False)
+train, held_out = load_data(run, args.data or [], args.eval_data or [], codec, reading)
 warn_of_padding(args.global_batch)
 
 # %%

@@ -30,7 +30,7 @@ def depend_on_code(app: Sphinx, docname: str, source: list[str]) -> None:
     if docname.startswith("concepts/"):
         torch = metadata.distribution("torch").locate_file("torch/version.py")
         ours = (app.srcdir / "concepts").rglob("*.py")
-        for path in (Path(str(torch)), *ours, *PACKAGE.glob("kit/*.py")):
+        for path in (Path(str(torch)), *ours, *PACKAGE.glob("kit/**/*.py")):
             app.env.note_dependency(path)
 
 

@@ -10,12 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fsdp2_cookbook.kit.batches import Rows
-from fsdp2_cookbook.kit.hf_loading import read_own_rows
-from fsdp2_cookbook.kit.hf_loss import SummedLoss
-from fsdp2_cookbook.kit.hf_source import Source, build_on_meta, tensors_of
-from fsdp2_cookbook.kit.llama import Llama, shape_of_size
-from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.kit.flags import settings_parser
+from fsdp2_cookbook.kit.hf.loading import read_own_rows
+from fsdp2_cookbook.kit.hf.loss import SummedLoss
+from fsdp2_cookbook.kit.hf.source import Source, build_on_meta, tensors_of
+from fsdp2_cookbook.kit.text.batches import Rows
+from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
 from fsdp2_cookbook.runner.recipes import definitions_of
 
 name, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]

@@ -10,16 +10,17 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 
-from fsdp2_cookbook.kit import chunked_loss, export
-from fsdp2_cookbook.kit.batches import Rows
 from fsdp2_cookbook.kit.checks import assert_same, gradients_of
-from fsdp2_cookbook.kit.hf_export import export_pretrained
-from fsdp2_cookbook.kit.hf_loading import blocks_of, load_pretrained
-from fsdp2_cookbook.kit.hf_loss import add_summed_loss
-from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
+from fsdp2_cookbook.kit.flags import settings_parser
+from fsdp2_cookbook.kit.hf.export import export_pretrained
+from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
+from fsdp2_cookbook.kit.hf.loss import add_summed_loss
+from fsdp2_cookbook.kit.hf.source import build_on_meta, open_source
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show, start_ranks
-from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.kit.run import export
+from fsdp2_cookbook.kit.text import chunked_loss
+from fsdp2_cookbook.kit.text.batches import Rows
 from fsdp2_cookbook.runner.recipes import definitions_of
 
 launch()

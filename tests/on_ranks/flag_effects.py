@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp2_cookbook.kit.batches import Rows
-from fsdp2_cookbook.kit.hf_loading import load_pretrained
-from fsdp2_cookbook.kit.hf_loss import add_summed_loss
-from fsdp2_cookbook.kit.hf_source import build_on_meta, open_source
-from fsdp2_cookbook.kit.llama import Llama, shape_of_size
+from fsdp2_cookbook.kit.flags import settings_parser
+from fsdp2_cookbook.kit.hf.loading import load_pretrained
+from fsdp2_cookbook.kit.hf.loss import add_summed_loss
+from fsdp2_cookbook.kit.hf.source import build_on_meta, open_source
 from fsdp2_cookbook.kit.measures import Arithmetic, Traffic
 from fsdp2_cookbook.kit.ranks import start_ranks
-from fsdp2_cookbook.kit.settings import settings_parser
+from fsdp2_cookbook.kit.text.batches import Rows
+from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
 from fsdp2_cookbook.runner.recipes import definitions_of
 
 device, recipe = start_ranks(), definitions_of(sys.argv[1])

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fsdp2_cookbook.runner.forked import run_forked
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.machine import cpu_description
 
 RANKS = 4

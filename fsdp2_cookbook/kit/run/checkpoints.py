@@ -11,6 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from ..errors import UserError, in_brief
+from ..guard import long_wait
+from ..launch import catch_stop_signals
+from ..ranks import from_every_rank, on_first_rank, show, wait_for_ranks
 from .checkpoint_files import (
     checkpoint_folder,
     commit_checkpoint,
@@ -19,13 +23,9 @@ from .checkpoint_files import (
     partial_folder,
     restart_from,
 )
-from .errors import UserError
-from .guard import long_wait
-from .launch import catch_stop_signals
-from .ranks import from_every_rank, on_first_rank, show, wait_for_ranks
-from .run_folder import Run
+from .folder import Run
 from .schedule import is_due, schedule_change
-from .training_state import TrainingState
+from .state import TrainingState
 
 
 class Checkpoints:
@@ -150,7 +150,7 @@ class Checkpoints:
     def note_failure(self, step: int, error: BaseException) -> None:
         if isinstance(error, dcp.CheckpointException):
             error, _ = next(iter(error.failures.values()))
-        cause = " ".join(str(error).split()[:30])
+        cause = in_brief(error)
         try:  # torch.save reports a full disk as an "unexpected pos"
             if shutil.disk_usage(self.run.args.out).free < 1 << 20:
                 cause = "the disk is full"

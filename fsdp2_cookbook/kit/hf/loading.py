@@ -12,12 +12,12 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from .errors import UserError
-from .export import my_part
-from .hf_conversions import needs_conversion
-from .hf_source import Source
+from ..errors import UserError
+from ..ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
+from ..run.export import my_part
+from .conversions import needs_conversion
 from .lora import base_state
-from .ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
+from .source import Source
 
 
 def blocks_of(model: nn.Module) -> list[Any]:

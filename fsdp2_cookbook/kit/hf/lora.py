@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .errors import UserError
-from .export import export_state, gathered, my_part
-from .hf_source import Source
+from ..errors import UserError
+from ..run.export import export_state, gathered, my_part
+from .source import Source
 
 
 def add_lora(

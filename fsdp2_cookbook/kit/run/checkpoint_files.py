@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from ..errors import UserError
+from ..ranks import from_every_rank, on_first_rank, on_some_ranks, show
 from .durable import checksum_of, flush_to_disk, rename_durably, write_json
-from .errors import UserError
-from .ranks import from_every_rank, on_first_rank, on_some_ranks, show
-from .run_folder import RUN_FORMAT, Run, refuse_newer_format
+from .folder import RUN_FORMAT, Run, refuse_newer_format
 
 
 def checkpoint_folder(run: Run, step: int) -> Path:

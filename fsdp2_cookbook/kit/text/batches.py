@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .errors import UserError
-from .ranks import show
+from ..errors import UserError
+from ..ranks import show
 from .tokens import CONTEXT
 
 MASKED = -100  # the target that cross_entropy ignores

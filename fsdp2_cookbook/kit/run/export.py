@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ..errors import UserError
+from ..ranks import on_some_ranks, wait_for_ranks
 from .durable import replace_folder
-from .errors import UserError
-from .ranks import on_some_ranks, wait_for_ranks
 
 LARGEST_FILE = 5_000_000_000
 PIECE_VALUES = 1 << 22

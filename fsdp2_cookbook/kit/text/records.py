@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
-from .launch import check_packages
+from ..errors import UserError, in_brief
+from ..launch import check_packages
 from .text_files import (
     LONGEST_RECORD,
     first_line,
@@ -217,7 +217,7 @@ def table_records(path: Path, fields: Collection[str]) -> Records:
                     number += 1
                     yield f"{path}, row {number}", record
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            cause = " ".join(str(error).split()[:30])
+            cause = in_brief(error)
             raise UserError(
                 f"{path}, row {number + 1}: unreadable ({cause})"
             ) from error

@@ -11,12 +11,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from .export import LARGEST_FILE, export_tensors, gathered
-from .hf_conversions import as_stored, needs_conversion
-from .hf_loading import stored_keys, tied_names, unused_keys
-from .hf_source import Source, build_on_meta
+from ..ranks import show
+from ..run.export import LARGEST_FILE, export_tensors, gathered
+from .conversions import as_stored, needs_conversion
+from .loading import stored_keys, tied_names, unused_keys
 from .lora import base_state, merged_weight
-from .ranks import show
+from .source import Source, build_on_meta
 
 
 def layer_of(names: list[str]) -> str:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import UserError
+from ..ranks import on_first_rank, on_some_ranks, show
 from .durable import write_json
-from .errors import UserError
-from .ranks import on_first_rank, on_some_ranks, show
-from .run_lock import LOCK_NAME, lock_folder, refuse_unless_shared
+from .lock import LOCK_NAME, lock_folder, refuse_unless_shared
 
 RUN_FORMAT = 1
 HARMLESS_FILES = {".DS_Store", "lost+found"}
@@ -32,6 +32,7 @@ class Run:
         args.out, self.mark, self.earlier = on_first_rank(
             lambda: claim_folder(args.out, pipeline)
         )
+        self.out = args.out
         others = dist.get_rank() > 0
         on_some_ranks(others, lambda: refuse_unless_shared(args.out, self.mark))
         self.fixed: dict[str, object] = {}

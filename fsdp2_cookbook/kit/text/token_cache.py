@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UserError
+from ..ranks import on_first_rank, show
+from ..run.durable import checksum_of, write_json
+from ..run.folder import Run
 from .batches import Rows, split_rows
 from .data_files import find_data
-from .documents import Dialogue, in_pieces, read_documents
-from .durable import checksum_of, write_json
+from .documents import Dialogue, Reading, in_pieces, read_documents
 from .embedded import embedded_text
-from .errors import UserError
-from .ranks import on_first_rank, show
-from .run_folder import Run
 from .tokens import Codec, TokenWriter
 
 CACHE_FORMAT = 1
@@ -26,17 +25,17 @@ CACHE_FILES = {"text.bin": "<u4", "dialogues.bin": "<u4", "ends.bin": "<i8"}
 
 
 def write_tokens(
-    files: Sequence[Path], codec: Codec, args: Namespace, folder: Path
+    files: Sequence[Path], codec: Codec, reading: Reading, folder: Path
 ) -> list[str]:
     """Return warnings about what was left out. With no files, use the embedded text."""
     with ExitStack() as stack:
         outputs = [stack.enter_context((folder / n).open("wb")) for n in CACHE_FILES]
-        writer = TokenWriter(codec, args.seq_len, *outputs)
+        writer = TokenWriter(codec, reading.seq_len, *outputs)
         if not files:
             writer.add_text(in_pieces([embedded_text()]), "")
         for path in files:
             seen = writer.counts.total()
-            for document in read_documents(path, args.text_field, args.dialogues):
+            for document in read_documents(path, reading):
                 if isinstance(document, Dialogue):
                     writer.add_dialogue(document)
                 else:
@@ -52,13 +51,13 @@ def write_tokens(
 
 
 def cached_tokens(
-    files: Sequence[Path], codec: Codec, args: Namespace
+    files: Sequence[Path], codec: Codec, reading: Reading, cache: Path
 ) -> tuple[Path, dict[str, Any]]:
     """The folder that holds these files' tokens, and its index."""
     stamps = [(f, f.stat().st_size, f.stat().st_ctime_ns) for f in files]
-    inputs = CACHE_FORMAT, stamps or embedded_text(), codec.name, args.seq_len
-    key = hashlib.sha256(repr((inputs, args.text_field)).encode()).hexdigest()
-    folder = args.out / "tokens" / key[:16]
+    inputs = CACHE_FORMAT, stamps or embedded_text(), codec.name, reading
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    folder = cache / key[:16]
 
     def checksums() -> list[str]:
         return [checksum_of(folder / name) for name in CACHE_FILES]
@@ -71,13 +70,13 @@ def cached_tokens(
     folder.mkdir(parents=True)
     if (size := sum(stamp[1] for stamp in stamps)) > 1e7:
         print(f"tokenising {size / 1e6:,.0f} MB into {folder}")
-    warnings = write_tokens(files, codec, args, folder)
+    warnings = write_tokens(files, codec, reading, folder)
     index = {"format_version": CACHE_FORMAT, "warnings": warnings}
     write_json(folder / "index.json", index := index | {"checksums": checksums()})
     return folder, index
 
 
-def mapped_rows(folder: Path, args: Namespace) -> Rows:
+def mapped_rows(folder: Path, seq_len: int) -> Rows:
     text, dialogues, ends = (
         np.memmap(folder / name, dtype, mode="r")
         if (folder / name).stat().st_size
@@ -85,28 +84,34 @@ def mapped_rows(folder: Path, args: Namespace) -> Rows:
         for name, dtype in CACHE_FILES.items()
     )
     bounds = np.concatenate([[0], ends])
-    # Compiled code wants one shape.
-    return Rows(text, args.seq_len, dialogues, bounds, trim=not args.compile)
+    return Rows(text, seq_len, dialogues, bounds)
 
 
-def load_data(run: Run, codec: Codec) -> tuple[Rows, Rows]:
+def load_data(
+    run: Run,
+    data: Sequence[str],
+    eval_data: Sequence[str],
+    codec: Codec,
+    reading: Reading,
+) -> tuple[Rows, Rows]:
     """The rows to train on, and those held out. The other ranks wait for rank 0."""
-    args, cache = run.args, run.args.out / "tokens"
+    cache = run.out / "tokens"
     run.fix({"the tokenizer": codec.name})
 
     def rows_of(folders: list[Path]) -> tuple[Rows, Rows]:
-        train, *held_out = (mapped_rows(folder, args) for folder in folders)
-        name = " ".join(args.data or ["the embedded text"])
+        train, *held_out = (mapped_rows(folder, reading.seq_len) for folder in folders)
+        name = " ".join(data or ["the embedded text"])
         return split_rows(train, held_out[0] if held_out else None, name)
 
     def prepare() -> tuple[list[Path], str]:
         kept = set(cache.glob("*"))
         try:
-            files = [find_data(args.data or [], ["train"])]
-            if args.eval_data:
-                files.append(find_data(args.eval_data, ["validation", "test"]))
+            files = [find_data(data, ["train"])]
+            if eval_data:
+                files.append(find_data(eval_data, ["validation", "test"]))
             folders, indexes = zip(
-                *(cached_tokens(some, codec, args) for some in files), strict=True
+                *(cached_tokens(some, codec, reading, cache) for some in files),
+                strict=True,
             )
             for warning in (line for index in indexes for line in index["warnings"]):
                 print(f"warning: {warning}")

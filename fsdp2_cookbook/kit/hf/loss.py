@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batches import MASKED
-from .chunked_loss import loss_in_chunks, loss_of_logits
-from .evaluation import evaluating
-from .hf_source import auxiliary_weight
-from .ranks import from_every_rank, show
+from ..ranks import from_every_rank, show
+from ..text.batches import MASKED
+from ..text.chunked_loss import loss_in_chunks, loss_of_logits
+from ..text.evaluation import evaluating
+from .source import auxiliary_weight
 
 
 class SummedLoss:

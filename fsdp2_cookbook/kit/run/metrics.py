@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import UserError
+from ..plots import figure
+from ..ranks import on_first_rank, show
 from .durable import write_whole
-from .errors import UserError
+from .folder import Run
 from .mfu import flops_per_token, peak_flops
-from .plots import figure
 from .progress import Progress
-from .ranks import on_first_rank, show
-from .run_folder import Run
 
 
 def peak_memory(device: torch.device) -> int:

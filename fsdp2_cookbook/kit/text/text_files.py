@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from ..errors import UserError
 
 LONGEST_RECORD = 16_000_000  # characters; also the limit for a line of plain text
 

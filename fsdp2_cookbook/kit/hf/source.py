@@ -12,13 +12,13 @@ from safetensors import safe_open
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .errors import UserError, explaining
-from .export import SAFETENSORS_DTYPES
-from .hf_conversions import note_conversions
-from .hf_tokenizer import tokenizer_codec
-from .hub import find_model
-from .ranks import once_per_node
-from .tokens import Codec
+from ..errors import UserError, explaining
+from ..hub import find_model
+from ..ranks import once_per_node
+from ..run.export import SAFETENSORS_DTYPES
+from ..text.tokens import Codec
+from .conversions import note_conversions
+from .tokenizer import tokenizer_codec
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .errors import UserError
-from .launch import check_packages
-from .ranks import choose_device, join_ranks
+from ..errors import UserError
+from ..launch import check_packages
+from ..ranks import choose_device, join_ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

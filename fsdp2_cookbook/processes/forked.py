@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..kit.launch import local_environment
-from .processes import DEADLINE, kill_tree
+from .torchrun import DEADLINE, kill_tree
 
 PRELOADED = [
     f"{__package__}.quiet_imports",

@@ -8,12 +8,12 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from .documents import Dialogue
-from .errors import UserError, explaining
-from .hub import download_files
-from .launch import check_packages
-from .ranks import once_per_node
-from .tokens import CONTEXT, Codec
+from ..errors import UserError, explaining
+from ..hub import download_files
+from ..launch import check_packages
+from ..ranks import once_per_node
+from ..text.documents import Dialogue
+from ..text.tokens import CONTEXT, Codec
 
 # Noncharacters, which Unicode keeps out of real text.
 REPLY_MARK = "\ufdd0"

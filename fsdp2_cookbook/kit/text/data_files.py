@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from .errors import UserError
-from .launch import check_packages
+from ..errors import UserError, in_brief
+from ..launch import check_packages
+from ..run.lock import LOCK_NAME
 from .records import RECORD_SUFFIXES, format_of
-from .run_lock import LOCK_NAME
 
 DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".text", ".md", ".rst")
 OTHER_FORMATS = (".zip", ".zst", ".bz2", ".xz", ".tar", ".pdf", ".xlsx", ".docx")
@@ -88,7 +88,7 @@ def download_dataset(name: str, parts: list[str], splits: Sequence[str]) -> list
     try:
         loaded = datasets.load_dataset(name, *parts[:-1])
     except Exception as error:  # the hub's client has no common base for its errors
-        reason = " ".join(str(error).split()[:50])
+        reason = in_brief(error)
         raise UserError(
             f"{name} is no file or folder, and the hub did not serve it: {reason}"
         ) from error

@@ -6,13 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from ..errors import UserError
 from .records import plain_name, read_records
 from .text_files import is_unicode, numbered_lines, refuse_if_too_long
 
 PIECE_LENGTH = 100_000  # tokenizers need far more memory than the text that they read
 LONGEST_DIALOGUE = 2_000_000  # characters; it cannot be tokenised in pieces
 DIALOGUE_FIELDS = ("messages", "prompt", "completion")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which tokens a file gives."""
+
+    seq_len: int
+    text_field: str | None = None
+    dialogues: bool = True  # whether prompts and chats are read, or only text
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,9 @@ class Dialogue:
     context: int = 0  # how many turns at the start are never learned
 
 
-def read_documents(
-    path: Path, text_field: str | None = None, dialogues: bool = True
-) -> Iterator[PlainText | Dialogue]:
+def read_documents(path: Path, reading: Reading) -> Iterator[PlainText | Dialogue]:
     """A text file is one document, and so is each record. Text comes in pieces."""
+    text_field, dialogues = reading.text_field, reading.dialogues
     fields = [plain_name(text_field)] if text_field else ["text", *DIALOGUE_FIELDS]
     records = read_records(path, fields)
     if records is None:

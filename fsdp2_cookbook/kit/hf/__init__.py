@@ -1,0 +1,1 @@
+"""Hugging Face models: source, loading, chat templates, loss, LoRA and export."""

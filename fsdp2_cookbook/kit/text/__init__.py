@@ -1,0 +1,1 @@
+"""From text files to batches of tokens, and the loss on them."""
