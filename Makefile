@@ -10,7 +10,7 @@ TORCH ?= $(shell grep '^torch==' requirements.txt)
 PORT ?= 8000
 AXE := axe-core@4.14.1
 
-.PHONY: help install axe train html serve picture lint pytest test test-fast test-gpu test-faults test-slurm bench clean
+.PHONY: help install axe train html serve picture lint pytest test test-all test-fast test-gpu test-faults test-slurm bench clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -47,13 +47,16 @@ lint: $(INSTALLED) ## ruff and mypy
 	$(PYTHON) -m mypy
 
 pytest: $(INSTALLED) ## the tests without lint, two at a time; ARGS='-k first_steps' picks some
-	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadgroup)
+	$(PYTHON) -m pytest -m "not sweep" $(or $(ARGS),-n 2 --dist loadgroup)
 
-test: lint pytest ## everything
+test: lint pytest ## lint, and every test but the wide sweeps
+
+test-all: lint ## everything, with the wide sweeps
+	$(PYTHON) -m pytest $(or $(ARGS),-n 2 --dist loadgroup)
 
 test-fast: $(INSTALLED) ## ruff, and the quick tests, which start no ranks
 	$(PYTHON) -m ruff check
-	$(PYTHON) -m pytest -q -m "not ranks and not site and not slow"
+	$(PYTHON) -m pytest -q -m "not ranks and not site and not slow and not sweep"
 
 test-gpu: $(INSTALLED) ## the recipes on every GPU; fails if there is none
 	$(PYTHON) tests/gpu.py $(ARGS)
