@@ -7,10 +7,12 @@ INSTALLED := .venv/installed
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 TORCH ?= $(shell grep '^torch==' requirements.txt)
+# The scripts share the tests' helpers.
+SCRIPT = PYTHONPATH='$(CURDIR)/tests:$(PYTHONPATH)' $(PYTHON) scripts
 PORT ?= 8000
 AXE := axe-core@4.14.1
 
-.PHONY: help install axe train html serve picture lint pytest test test-all test-fast test-gpu test-faults test-slurm bench clean
+.PHONY: help install axe train html serve picture lint pytest test test-all test-fast test-gpu test-faults test-slurm plan-accuracy bench clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -39,7 +41,7 @@ serve: html ## serve the site on localhost
 	$(PYTHON) -m http.server --bind 127.0.0.1 --directory build/html $(PORT)
 
 picture: html ## take the README's picture of the gallery again
-	$(PYTHON) tests/picture.py
+	$(SCRIPT)/picture.py
 
 lint: $(INSTALLED) ## ruff and mypy
 	$(PYTHON) -m ruff check
@@ -59,13 +61,16 @@ test-fast: $(INSTALLED) ## ruff, and the quick tests, which start no ranks
 	$(PYTHON) -m pytest -q -m "not ranks and not site and not slow and not sweep"
 
 test-gpu: $(INSTALLED) ## the recipes on every GPU; fails if there is none
-	$(PYTHON) tests/gpu.py $(ARGS)
+	$(SCRIPT)/gpu.py $(ARGS)
 
 test-faults: $(INSTALLED) ## 50 runs that are killed, damaged and resumed; ARGS names seeds
-	$(PYTHON) tests/faults.py $(ARGS)
+	$(SCRIPT)/faults.py $(ARGS)
 
 test-slurm: $(INSTALLED) ## the sbatch script on a one-node Slurm; needs root
-	$(PYTHON) tests/slurm.py
+	$(SCRIPT)/slurm.py
+
+plan-accuracy: $(INSTALLED) ## plans beside real runs, into source/benchmarks/
+	$(SCRIPT)/plan_accuracy.py
 
 bench: $(INSTALLED) ## the pipelines beside their peers, into build/bench.json
 	$(PYTHON) benchmarks/bench.py $(ARGS)

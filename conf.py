@@ -8,7 +8,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "source" / "_ext")]
 
 from torch_links import write_inventory
 
-from fsdp2_cookbook.runner.recipes import RECIPES, SECTIONS
+from fsdp2_cookbook.recipe_files import RECIPES
+from fsdp2_cookbook.runner.recipes import SECTIONS
 
 project = html_title = "FSDP2 Cookbook"
 copyright = "2026, the FSDP2 Cookbook contributors"

@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
+from fsdp2_cookbook.processes.machine import cpu_description, gpu_count, gpu_hardware
 from fsdp2_cookbook.processes.torchrun import torchrun
-from fsdp2_cookbook.runner.machine import cpu_description, gpu_count
-from fsdp2_cookbook.runner.recording import gpu_hardware
 
 HERE = Path(__file__).resolve().parent
 RANKS = gpu_count() or 2

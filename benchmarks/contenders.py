@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fsdp2_cookbook.kit.flags import settings_parser
 from fsdp2_cookbook.kit.text.batches import MicroBatch
 from fsdp2_cookbook.kit.text.llama import Llama, LlamaBlock, shape_of_size
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 Step = Callable[[list[MicroBatch], int], Any]  # it returns the loss first
 

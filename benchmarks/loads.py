@@ -24,7 +24,7 @@ from fsdp2_cookbook.kit.hf_demo import random_llama
 from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.ranks import from_every_rank, on_first_rank, start_ranks
 from fsdp2_cookbook.kit.run.export import my_part
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 device = start_ranks()
 mesh = init_device_mesh(device.type, (dist.get_world_size(),))

@@ -9,7 +9,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from fsdp2_cookbook.runner.machine import cpu_description
+from fsdp2_cookbook.processes.machine import cpu_description
 
 RESULTS = Path(__file__).parents[1] / "source" / "benchmarks" / "plan_speed.json"
 LARGE = "llama-3-70b --gpus 512 --seq-len 8192"

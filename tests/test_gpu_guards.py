@@ -123,5 +123,5 @@ def test_make_test_gpu_counts_a_run_on_cpu_ranks_as_failed(monkeypatch, tmp_path
     with pytest.raises(SystemExit, match="failed: first_steps, doctests"):
         gpu.main(["first_steps", "doctests"])
     report = json.loads((tmp_path / "results.json").read_text())
-    assert report["hardware"] == "1 × imagined GPU with no NCCL traffic"
+    assert report["hardware"] == "1 × imagined GPU with no collectives"
     assert {check["reason"] for check in report["checks"].values()} == {gpu.ON_CPU}

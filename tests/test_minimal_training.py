@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp2_cookbook.kit.text.embedded import topics
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 pytestmark = pytest.mark.ranks
 

@@ -27,7 +27,8 @@ from fsdp2_cookbook.plan.model import Blueprint
 from fsdp2_cookbook.plan.report import finetune_command
 from fsdp2_cookbook.plan.settings import Settings, add_plan_flags
 from fsdp2_cookbook.plan.shapes import find_shape
-from fsdp2_cookbook.runner.recipes import definitions_of, find_recipe
+from fsdp2_cookbook.recipe_files import definitions_of
+from fsdp2_cookbook.runner.recipes import find_recipe
 
 pytestmark = pytest.mark.slow
 GIB = 1 << 30

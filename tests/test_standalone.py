@@ -142,7 +142,7 @@ def test_a_recording_is_by_cell_and_rank_and_is_reused(tmp_path, monkeypatch):
     assert recording.gpu_recording(small_recipe(tmp_path), tmp_path).gpu == "imagined"
     assert not recording.gpu_recording(small_recipe(tmp_path, "50", "60"), tmp_path)
 
-    monkeypatch.setattr(recording, "versions_for", lambda _: {"torch": "newer"})
+    monkeypatch.setattr(recording, "installed_versions", lambda _: {"torch": "newer"})
     assert recording.record(small_recipe(tmp_path), tmp_path) == "made anew"
 
 

@@ -11,10 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from ..kit.errors import UserError
-from ..runner.recipes import RECIPES
+from ..recipe_files import TROUBLESHOOTING
 from .versions import version_of
 
-TROUBLESHOOTING = RECIPES.with_name("troubleshooting")
 SYMPTOMS = ("errors", "hangs", "silent", "memory", "slow")
 MEASURE = "\n# --- Measure\n"
 RANK_PREFIX = re.compile(r"\[(?:rank ?|default)\d+\]:?")

@@ -5,7 +5,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from .entries import TROUBLESHOOTING, Entry, find_entry
+from ..recipe_files import TROUBLESHOOTING
+from .entries import Entry, find_entry
 
 # torch reads the variable on import, and forked ranks have that behind them.
 DEBUG_DETAIL = """\

@@ -20,8 +20,8 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 
 from ..processes.forked import run_forked
+from ..processes.machine import cpu_description
 from ..runner.inline import inline_kit
-from ..runner.machine import cpu_description
 from ..runner.recording import GLOO_GREETING, RECORDINGS, without_prose
 from .entries import Entry
 from .outcomes import Rank, Run, Runs, complaint_about

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..kit.errors import UserError
 from ..kit.guard import hang_timeout
 from ..kit.launch import check_packages
-from ..runner.machine import gpu_count
+from ..processes.machine import gpu_count
 from .job import Job
 from .report import Report, error_of, error_report, report_of, status_of, text_of
 from .supervisor import watch_script

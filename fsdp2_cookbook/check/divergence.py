@@ -9,7 +9,7 @@ from .findings import Finding, Stack, ranks_text, stack_text
 Doing = tuple[str, Stack]  # what a rank does, and where
 
 
-class Ledger:
+class PendingCollectives:
     """The collectives that some member of their group has yet to start."""
 
     def __init__(self) -> None:

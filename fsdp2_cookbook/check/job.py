@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from . import events
 from .comparisons import Comparisons
-from .divergence import Doing, Ledger, divergence, lines_of
+from .divergence import Doing, PendingCollectives, divergence, lines_of
 from .findings import CHECKS, Finding, Stack, counted
 
 # Seconds for which every rank must have stood still.
@@ -46,7 +46,7 @@ class Rank:
 class Job:
     ranks: list[Rank]
     last_step: int
-    ledger: Ledger = field(default_factory=Ledger)
+    pending: PendingCollectives = field(default_factory=PendingCollectives)
     comparisons: Comparisons = field(default_factory=Comparisons)
     found: dict[tuple[str, str], Finding] = field(default_factory=dict)
     exercised: set[str] = field(default_factory=set)
@@ -69,7 +69,7 @@ class Job:
                 self.sharded |= event.sharded
             case events.Collective():
                 rank.last_collective = event.stack
-                self.ledger.add(number, event)
+                self.pending.add(number, event)
             case events.Sample():
                 self.comparisons.add(number, event)
             case events.ShardsSaved():
@@ -92,7 +92,7 @@ class Job:
         return min(failures, key=lambda pair: is_echo(pair[1]), default=None)
 
     def doing(self) -> dict[int, Doing]:
-        calls = self.ledger.waiting() | self.ledger.clash
+        calls = self.pending.waiting() | self.pending.clash
         return {
             number: (calls[number].what, calls[number].stack)
             if number in calls
@@ -101,18 +101,18 @@ class Job:
         }
 
     def diverged(self, summary: str) -> bool:
-        calls = self.ledger.clash or self.ledger.waiting()
+        calls = self.pending.clash or self.pending.waiting()
         self.divergence = divergence(summary, self.doing(), calls)
         return True
 
     def has_broken(self) -> bool:
-        return bool(self.ledger.clash) or any(rank.failure for rank in self.ranks)
+        return bool(self.pending.clash) or any(rank.failure for rank in self.ranks)
 
     def is_over(self, still: float, broken: float, patience: float) -> bool:
         """From the seconds since any rank worked, and since ``has_broken`` held."""
         running = [n for n, rank in enumerate(self.ranks) if rank.runs]
-        if self.ledger.clash:
-            if len(self.ledger.clash) < len(self.ranks) and broken < LAST_WORDS:
+        if self.pending.clash:
+            if len(self.pending.clash) < len(self.ranks) and broken < LAST_WORDS:
                 return False
             return self.diverged("The ranks are in different collectives.")
         failures = [rank.failure for rank in self.ranks if rank.failure]
@@ -120,7 +120,7 @@ class Job:
             return True
         if failures and running and broken < LAST_WORDS:
             return False
-        left = [self.ranks[n] for n in self.ledger.awaited()]
+        left = [self.ranks[n] for n in self.pending.awaited()]
         if any(rank.gone or failures for rank in left):
             return self.diverged("A rank waits for one that has left.")
         return bool(failures) or not running or self.is_stuck(running, still, patience)
@@ -129,10 +129,10 @@ class Job:
         all_stepped = all(rank.steps >= self.last_step for rank in self.ranks)
         if all_stepped and any(rank.stopped for rank in self.ranks):
             return still > 1  # the rest wait for a batch, as a pipeline's stages do
-        waiting = self.ledger.waiting()
+        waiting = self.pending.waiting()
         stuck = [n for n in running if n in waiting or self.ranks[n].in_collective]
         free = [n for n in running if n not in stuck and not self.ranks[n].ended]
-        started = self.ledger.matched or waiting  # joining a group can be slow
+        started = self.pending.matched or waiting  # joining a group can be slow
         silence = f"rank has done any work for {still:.0f} seconds."
         if stuck and still > (DEADLOCK if started and not free else ONE_SLEEPS):
             return self.diverged(f"No {silence}")
@@ -164,7 +164,7 @@ class Job:
         done = self.exercised | self.comparisons.exercised
         done |= {finding.id for finding in self.findings()}
         done |= {"not-sharded"} if self.first_step else set()
-        done |= {"ranks-diverge"} if self.ledger.matched else set()
+        done |= {"ranks-diverge"} if self.pending.matched else set()
         return [check for check in CHECKS if check in done]
 
 

@@ -91,7 +91,7 @@ def error_report(job: Job, script: Path, on_gpus: bool, gpus: int) -> Report | N
     )
     if (
         advice
-        and not job.ledger.matched
+        and not job.pending.matched
         and ASKS_FOR_GPU.search(script.read_text(errors="replace"))
     ):
         message += " If it gave up for want of CUDA, it needs a GPU for each rank."

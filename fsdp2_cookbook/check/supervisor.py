@@ -92,7 +92,7 @@ def listen(job: Job, processes: list[Any], lines: list[Any], on_gpus: bool) -> N
                 note_exit(job.ranks[number], statuses[number])
         if job.has_broken():
             broke_at = broke_at or now
-        waiting = job.ledger.waiting()
+        waiting = job.pending.waiting()
         # A rank that waits for NCCL spins, so there its use of the CPU says nothing.
         still = stillness.seconds([n for n in live if not (on_gpus and n in waiting)])
         if job.is_over(still, now - (broke_at or now), patience):

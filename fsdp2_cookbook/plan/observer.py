@@ -10,15 +10,15 @@ from torch.distributed.tensor import DTensor
 
 from ..kit.hf.loading import blocks_of
 from ..kit.measures import Collective, Traffic, tensors_in
+from .allocations import AllocationLog
 from .depth import Repeat
-from .ledger import Ledger
 from .model import Weight
 from .timeline import Timeline
 
 
 class Observer:
     def __init__(self, model: Any, repeat: Repeat) -> None:
-        self.ledger, self.traffic, self.extra = Ledger(), Traffic(), repeat.extra
+        self.log, self.traffic, self.extra = AllocationLog(), Traffic(), repeat.extra
         # Each mark is how many events and how many collectives there have been.
         self.starts: list[tuple[int, int]] = []  # of micro-batches
         self.edges: list[tuple[int, int]] = []  # into and out of the repeated blocks
@@ -35,26 +35,26 @@ class Observer:
             blocks[edge - 1].register_forward_hook(self.await_backward, prepend=True)
 
     def mark(self) -> tuple[int, int]:
-        return len(self.ledger.events), len(self.traffic.calls)
+        return len(self.log.events), len(self.traffic.calls)
 
     def start_micro_batch(self, *_: Any) -> None:
         self.starts.append(self.mark())
-        self.ledger.kind = "activations"
+        self.log.kind = "activations"
 
     def start_loss(self, _: Any, args: Any) -> None:
-        self.ledger.kind = "logits"
+        self.log.kind = "logits"
         args[0].register_hook(self.end_loss)
 
     def end_loss(self, gradient: Tensor) -> None:
-        self.ledger.kind = "activations"
-        self.ledger.label(gradient, "activations")
+        self.log.kind = "activations"
+        self.log.label(gradient, "activations")
 
     def watch_gradients(self, module: Any, _: Any) -> None:
         for weight in module.parameters():
             gathered = not isinstance(weight, DTensor)
             if gathered and weight.requires_grad and id(weight) not in self.hooked:
                 self.hooked.add(id(weight))
-                weight.register_hook(lambda grad: self.ledger.label(grad, "gradients"))
+                weight.register_hook(lambda grad: self.log.label(grad, "gradients"))
 
     def note_edge(self, *_: Any) -> None:
         self.edges.append(self.mark())
@@ -68,7 +68,7 @@ class Observer:
     def timeline(self, events: np.ndarray) -> Timeline:
         repeated = [(start, stop) for (start, _), (stop, _) in self.passes()]
         starts = [start for start, _ in self.starts]
-        return Timeline(self.ledger.allocations, events, starts, repeated, self.extra)
+        return Timeline(self.log.allocations, events, starts, repeated, self.extra)
 
     def collectives(self, more: int, weights: list[Weight]) -> Counter[Collective]:
         """With ``more`` micro-batches like the last but one, and every block."""

@@ -18,10 +18,10 @@ from ..kit.hf.loss import SummedLoss, leaves_logits_alone
 from ..kit.measures import Collective
 from ..kit.text.batches import MicroBatch
 from ..kit.text.evaluation import evaluating
-from ..runner.recipes import definitions_of
+from ..recipe_files import definitions_of
+from .allocations import AllocationLog
 from .fake import FakeRun, fake_ranks, needs_values
 from .kernels import cuda_kernels
-from .ledger import Ledger
 from .model import Blueprint, Weight
 from .observer import Observer
 from .settings import Settings
@@ -92,16 +92,16 @@ def take_step(blueprint: Blueprint, settings: Settings) -> Trace:
             recipe.update(optimizer=optimizer, scaler=scaler)
 
             observer = Observer(model, blueprint.repeat)
-            ledger, tensors = observer.ledger, blueprint.copies(model)
-            run.watchers = [ledger.saw, observer.traffic.saw]
+            log, tensors = observer.log, blueprint.copies(model)
+            run.watchers = [log.saw, observer.traffic.saw]
             for tensor, copies in tensors:
-                keep(ledger, tensor, "shards", copies, settings)
-            with ledger.watching_fsdp():
+                keep(log, tensor, "shards", copies, settings)
+            with log.watching_fsdp():
                 recipe["train_step"]([micro_batch(n, settings) for n in rows], 1)
-            events = np.array(ledger.events)
+            events = np.array(log.events)
             for tensor, copies in tensors:  # later steps start with the state in place
                 for state in optimizer.state.get(tensor, {}).values():
-                    keep(ledger, state, "optimizer", copies, settings)
+                    keep(log, state, "optimizer", copies, settings)
 
     weights = [
         Weight(tensor.shape, tensor.itemsize, tensor.requires_grad, copies)
@@ -128,9 +128,9 @@ def add_loss(model: Any, blueprint: Blueprint, settings: Settings) -> bool:
 
 
 def keep(
-    ledger: Ledger, tensor: Tensor, kind: str, copies: int, settings: Settings
+    log: AllocationLog, tensor: Tensor, kind: str, copies: int, settings: Settings
 ) -> None:
-    allocation = ledger.allocation_of(tensor)
+    allocation = log.allocation_of(tensor)
     offloaded = settings.cpu_offload and isinstance(tensor, DTensor)
     allocation.kind, allocation.resident = HOST if offloaded else kind, copies
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .recipes import PACKAGE
+from ..recipe_files import PACKAGE
 
 KIT = PACKAGE / "kit"
 KIT_PREFIX = "fsdp2_cookbook.kit."

@@ -1,36 +1,11 @@
-"""What this machine has, and whether a recipe can run on it."""
+"""Whether a recipe can run on this machine."""
 
 import os
-import platform
-import re
 from functools import cache
-from importlib import metadata
-from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from ..kit.errors import UserError
-from ..kit.launch import check_packages, usable_cores
+from ..kit.launch import check_packages
 from .recipes import Recipe
-
-
-def cpu_description() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{found[1] if found else platform.machine()}, {usable_cores()} cores"
-
-
-@cache
-def gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def versions_for(recipe: Recipe) -> dict[str, str]:
-    names = [Requirement(text).name for text in recipe.needs.requirements]
-    versions = {name: metadata.version(name) for name in names}
-    return versions | {"Python": platform.python_version()}
 
 
 @cache

@@ -8,16 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..kit.errors import UserError
 from ..kit.launch import check_packages
+from ..recipe_files import RECIPES
 
-PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the recipes inside the package; a checkout has them beside it.
-RECIPES = next(
-    p for p in (PACKAGE / "recipes", PACKAGE.parent / "recipes") if p.is_dir()
-)
 SECTIONS = (
     "basics",
     "migration",
@@ -115,23 +111,6 @@ def find_recipe(name: str) -> Recipe:
     close = difflib.get_close_matches(name, recipes, n=1)
     hint = f"Did you mean {close[0]}?" if close else "`fsdp2-cookbook list` names them."
     raise UserError(f"there is no recipe called {name!r}. {hint}")
-
-
-def definitions_of(name: str) -> dict[str, Any]:
-    """A recipe's imports, functions, classes and constants, without running it."""
-    recipe = find_recipe(name)
-
-    def is_definition(node: ast.stmt) -> bool:
-        if isinstance(node, ast.Assign):
-            return ast.unparse(node.targets[0]).isupper()
-        return isinstance(
-            node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-        )
-
-    body = list(filter(is_definition, ast.parse(recipe.source).body))
-    names: dict[str, Any] = {}
-    exec(compile(ast.Module(body, []), recipe.path, "exec"), names)
-    return names
 
 
 def run_recipe(recipe: Recipe, ranks: int | None, args: Sequence[str]) -> NoReturn:

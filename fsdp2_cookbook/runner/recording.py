@@ -14,10 +14,16 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image
 
+from ..processes.machine import (
+    cpu_description,
+    gpu_count,
+    gpu_hardware,
+    installed_versions,
+)
 from ..processes.torchrun import torchrun
+from ..recipe_files import RECIPES
 from .cells import split_cells
-from .machine import cpu_description, gpu_count, versions_for
-from .recipes import RECIPES, Recipe
+from .recipes import Recipe
 from .standalone import copy_recipe, standalone_files
 
 RECORDINGS = RECIPES.parent / "build" / "recordings"
@@ -53,10 +59,6 @@ class Recording:
         if not self.gpu:
             return f"{self.ranks} CPU ranks over gloo ({self.cpu})"
         return gpu_hardware(self.ranks, self.gpu)
-
-
-def gpu_hardware(ranks: int, name: str) -> str:
-    return f"{ranks} × {name} {'over NCCL' if ranks > 1 else 'with no NCCL traffic'}"
 
 
 def without_prose(source: str) -> str:
@@ -123,7 +125,7 @@ def make_recording(recipe: Recipe, ranks: int, folder: Path) -> Recording:
         recording = Recording(
             folder=folder,
             code=fingerprint(recipe),
-            versions=versions_for(recipe),
+            versions=installed_versions(recipe.needs.requirements),
             ranks=ranks,
             gpu=(logs / "gpu").read_text(),
             gpu_memory_bytes=int(memory.read_text()) if memory.exists() else None,
@@ -143,7 +145,7 @@ def record(recipe: Recipe, store: Path = RECORDINGS) -> Recording:
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(store / f"{recipe.name}.lock"):
         kept = read_recording(store / recipe.name)
-        current = fingerprint(recipe), versions_for(recipe)
+        current = fingerprint(recipe), installed_versions(recipe.needs.requirements)
         if kept and (kept.code, kept.versions) == current:
             return kept
         ranks = (recipe.needs.every_gpu and gpu_count()) or recipe.needs.ranks

@@ -18,9 +18,10 @@ from sphinx.util.docutils import SphinxDirective
 
 from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.migrate.python_code import migrate_python
+from fsdp2_cookbook.processes.machine import cpu_description
+from fsdp2_cookbook.recipe_files import RECIPES
 from fsdp2_cookbook.runner.cells import split_cells
-from fsdp2_cookbook.runner.machine import cpu_description
-from fsdp2_cookbook.runner.recipes import RECIPES, all_recipes, find_recipe
+from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import Recording, fingerprint
 
 

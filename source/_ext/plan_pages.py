@@ -17,7 +17,8 @@ from fsdp2_cookbook.cli import build_parser
 from fsdp2_cookbook.kit.launch import hush_torchao
 from fsdp2_cookbook.plan.command import plan
 from fsdp2_cookbook.plan.timeline import KINDS
-from fsdp2_cookbook.runner.recipes import RECIPES, find_recipe
+from fsdp2_cookbook.recipe_files import RECIPES
+from fsdp2_cookbook.runner.recipes import find_recipe
 
 ROOT = RECIPES.parent
 CACHE = ROOT / "build" / "plan"
@@ -84,7 +85,7 @@ class PlanFigure(Generated):
 
 
 class PlanAccuracy(Generated):
-    """The committed results of tests/plan_accuracy.py."""
+    """The committed results of ``make plan-accuracy``."""
 
     def markdown(self) -> str:
         path = self.env.srcdir / "benchmarks" / "plan_accuracy.json"

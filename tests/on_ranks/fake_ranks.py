@@ -16,7 +16,7 @@ from fsdp2_cookbook.kit.hf.loss import SummedLoss
 from fsdp2_cookbook.kit.hf.source import Source, build_on_meta, tensors_of
 from fsdp2_cookbook.kit.text.batches import Rows
 from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 name, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 RANKS, device = 64, torch.device("cpu")

@@ -21,7 +21,7 @@ from fsdp2_cookbook.kit.ranks import show, start_ranks
 from fsdp2_cookbook.kit.run import export
 from fsdp2_cookbook.kit.text import chunked_loss
 from fsdp2_cookbook.kit.text.batches import Rows
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 launch()
 device = start_ranks()

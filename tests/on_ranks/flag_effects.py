@@ -14,7 +14,7 @@ from fsdp2_cookbook.kit.measures import Arithmetic, Traffic
 from fsdp2_cookbook.kit.ranks import start_ranks
 from fsdp2_cookbook.kit.text.batches import Rows
 from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
-from fsdp2_cookbook.runner.recipes import definitions_of
+from fsdp2_cookbook.recipe_files import definitions_of
 
 device, recipe = start_ranks(), definitions_of(sys.argv[1])
 mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))

@@ -1,6 +1,6 @@
 """Stands around finetune's train_step, and writes down what its second call took.
 
-It shares no code with the planner's ledger.
+It shares no code with the planner's AllocationLog.
 """
 
 import json

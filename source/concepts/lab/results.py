@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from fsdp2_cookbook.processes.forked import run_forked
-from fsdp2_cookbook.runner.machine import cpu_description
+from fsdp2_cookbook.processes.machine import cpu_description
 
 RANKS = 4
 PAGES = Path(__file__).resolve().parents[1]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from .ledger import Ledger
+from .memory_by_kind import MemoryByKind
 from .model import MIXED, Transformer, shard, sizes_of, token_rows
 
 
@@ -30,14 +30,14 @@ def trace(
         shard(model, mesh, mp_policy=MIXED, reshard_after_forward=reshard)
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused, foreach=not fused)
 
-    ledger = Ledger(model, optimizer)
-    ledger.train_step(token_rows(1, 1))  # makes the optimizer's state
-    ledger.train_step(token_rows(tokens // 16, 16), backwards)
-    stocks = range(len(ledger.stocks))
+    memory = MemoryByKind(model, optimizer)
+    memory.train_step(token_rows(1, 1))  # makes the optimizer's state
+    memory.train_step(token_rows(tokens // 16, 16), backwards)
+    stocks = range(len(memory.stocks))
     return {
         "sizes": sizes_of(model) | {"N": shards, "T": tokens},
-        "timeline": [ledger.totals(stock, lambda e: e.kind) for stock in stocks],
-        "at": {f"{event} {group}".strip(): at for event, group, at in ledger.events},
+        "timeline": [memory.totals(stock, lambda e: e.kind) for stock in stocks],
+        "at": {f"{event} {group}".strip(): at for event, group, at in memory.events},
     }
 
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from fsdp2_cookbook.kit.checks import gradients_of, whole, worst_error
 from fsdp2_cookbook.kit.demo import my_rows
 
-from .ledger import Ledger
+from .memory_by_kind import MemoryByKind
 from .model import Transformer, local, shard, sizes_of, token_rows
 
 
@@ -22,9 +22,9 @@ def measure() -> dict[str, Any]:
     reference(batch).backward()
     shard(twin, init_device_mesh("cpu", (ranks,)))(my_rows(batch)).backward()
 
-    ledger = Ledger(model, torch.optim.AdamW(model.parameters(), fused=True))
+    memory = MemoryByKind(model, torch.optim.AdamW(model.parameters(), fused=True))
     for _ in range(2):  # the first step makes the optimizer's state
-        ledger.train_step(my_rows(batch))
+        memory.train_step(my_rows(batch))
 
     pieces = whole(model.head.weight).chunk(ranks)
     return {
@@ -35,8 +35,8 @@ def measure() -> dict[str, Any]:
             {
                 "event": event,
                 "group": group,
-                "held": ledger.totals(stock, lambda e: f"{e.kind}/{e.group}"),
+                "held": memory.totals(stock, lambda e: f"{e.kind}/{e.group}"),
             }
-            for event, group, stock in ledger.events
+            for event, group, stock in memory.events
         ],
     }

@@ -17,12 +17,12 @@ from .timeline import HOST, Allocation
 
 @dataclass
 class Live:
-    number: int  # its place in the ledger's allocations
+    number: int  # its place in the log's allocations
     held: bool
     reference: Any  # a weak one, whose callback notes the end
 
 
-class Ledger:
+class AllocationLog:
     def __init__(self) -> None:
         self.allocations: list[Allocation] = []
         self.events: list[tuple[int, int]] = []  # an allocation, and +1 or -1

@@ -22,7 +22,7 @@ from fsdp2_cookbook.plan.model import Blueprint
 from fsdp2_cookbook.plan.report import finetune_flags
 from fsdp2_cookbook.plan.settings import add_plan_flags, settings_from
 from fsdp2_cookbook.processes.forked import run_forked
-from fsdp2_cookbook.runner.machine import cpu_description
+from fsdp2_cookbook.processes.machine import cpu_description
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 

@@ -30,7 +30,7 @@ class Entry:
     group: str
 
 
-class Ledger(OperatorWatch):
+class MemoryByKind(OperatorWatch):
     """Takes stock after each operator. The model must not have run yet."""
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:

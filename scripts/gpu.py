@@ -31,15 +31,15 @@ from support import (
 from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.check.command import check_script
 from fsdp2_cookbook.check.report import status_of
+from fsdp2_cookbook.processes.machine import gpu_count, gpu_hardware
 from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner import doctests
-from fsdp2_cookbook.runner.machine import gpu_count, why_not_runnable
+from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.recording import (
     GPU_RECORDINGS,
     RecipeFailed,
     fingerprint,
-    gpu_hardware,
     make_recording,
 )
 from fsdp2_cookbook.runner.standalone import copy_recipe

@@ -1,0 +1,39 @@
+"""What this machine has, for choosing ranks and for saying where a run was made."""
+
+import platform
+import re
+from collections.abc import Iterable
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from ..kit.launch import usable_cores
+
+
+def cpu_description() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{found[1] if found else platform.machine()}, {usable_cores()} cores"
+
+
+@cache
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def cpu_hardware(ranks: int) -> str:
+    return f"{ranks} CPU ranks over gloo ({cpu_description()})"
+
+
+def gpu_hardware(ranks: int, name: str) -> str:
+    return f"{ranks} × {name} {'over NCCL' if ranks > 1 else 'with no collectives'}"
+
+
+def installed_versions(requirements: Iterable[str]) -> dict[str, str]:
+    names = [Requirement(text).name for text in requirements]
+    versions = {name: metadata.version(name) for name in names}
+    return versions | {"Python": platform.python_version()}
