@@ -9,7 +9,16 @@ from .inline import KIT, KIT_PREFIX, inline_kit, is_kit_import
 from .recipes import Recipe
 
 # A copy's header lists those of these that it imports, with what the recipe declares.
-BASE_PACKAGES = ("matplotlib", "numpy", "packaging", "psutil", "safetensors", "tqdm")
+BASE_PACKAGES = (
+    "ijson",
+    "matplotlib",
+    "numpy",
+    "packaging",
+    "psutil",
+    "safetensors",
+    "tqdm",
+    "xopen",
+)
 
 
 def kit_files(script: Path) -> list[Path]:
