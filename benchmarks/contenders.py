@@ -19,7 +19,6 @@ from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from fsdp2_cookbook.kit.flags import settings_parser
 from fsdp2_cookbook.kit.text.batches import MicroBatch
 from fsdp2_cookbook.kit.text.llama import Llama, LlamaBlock, shape_of_size
 from fsdp2_cookbook.recipe_files import definitions_of
@@ -37,15 +36,14 @@ def adamw(model: Any, fused: bool | None = True) -> torch.optim.AdamW:
 
 
 def pretrain_with(mode: str, device: torch.device, mesh: DeviceMesh) -> dict[str, Any]:
-    """The recipe's names, with a model and an optimizer among them."""
+    """What pretrain saves, and its step."""
     recipe, model = definitions_of("pretrain"), new_model(device)
-    flags = ["--precision=fp32", f"--accumulate={mode}"]
-    args = settings_parser("", "").parse_args(flags)
-    recipe["shard"](model, mesh, args)
+    deferred = mode == "deferred"
+    recipe["shard"](model, mesh, torch.float32, deferred)
     scaler = torch.amp.GradScaler(device.type, enabled=False)
-    recipe.update(args=args, model=model, optimizer=adamw(model), scaler=scaler)
-    recipe.update(device=device)
-    return recipe
+    state = {"model": model, "optimizer": adamw(model), "scaler": scaler}
+    step = partial(recipe["train_step"], *state.values(), deferred=deferred)
+    return state | {"train_step": step}
 
 
 def peer_step(

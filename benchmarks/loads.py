@@ -16,26 +16,24 @@ import transformers
 from timing import report, when_all_are_done
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp2_cookbook.kit.flags import settings_parser
 from fsdp2_cookbook.kit.hf.export import export_pretrained
 from fsdp2_cookbook.kit.hf.loading import load_pretrained
 from fsdp2_cookbook.kit.hf.source import build_on_meta, open_source
 from fsdp2_cookbook.kit.hf_demo import random_llama
 from fsdp2_cookbook.kit.host_memory import peak_host_memory
 from fsdp2_cookbook.kit.ranks import from_every_rank, on_first_rank, start_ranks
-from fsdp2_cookbook.kit.run.export import my_part
+from fsdp2_cookbook.kit.run.shards import my_part
 from fsdp2_cookbook.recipe_files import definitions_of
 
 device = start_ranks()
 mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 finetune, peers = definitions_of("finetune"), definitions_of("cpu_efficient_loading")
 peers.update(mesh=mesh, device=device, ranks=mesh.size())
-args = settings_parser("", "").parse_args(["--precision=fp32"])
 
 
 def ours(folder: Path) -> Any:
     source = open_source(str(folder))
-    finetune["shard"](model := build_on_meta(source), mesh, args)
+    finetune["shard"](model := build_on_meta(source), mesh, torch.float32)
     load_pretrained(model, source, device)
     return model
 

@@ -24,9 +24,8 @@ device = start_ranks()
 mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 recipe = pretrain_with("deferred", device, mesh)
 model, optimizer = recipe["model"], recipe["optimizer"]
-run = Run("pretrain", recipe["args"], device)
-(run.args.out / "metrics.jsonl").touch()
-checkpoints = Checkpoints(run, model, optimizer, recipe["scaler"])
+state = {"model": model, "optimizer": optimizer, "scaler": recipe["scaler"]}
+checkpoints = Checkpoints(Run(None, {}, device=device), state)
 work = batches_of_step(0, device)
 
 

@@ -55,7 +55,7 @@ CHANGES = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128},
     "mixtral": {"num_local_experts": 4, "output_router_logits": False},
 }
-LOOP = "with Checkpoints(run, model, optimizer, scaler) as checkpoints:"
+LOOP = "keeping = "
 MEASURE = """from measured_step import measured
 train_step = measured(train_step, model, optimizer, device, args)
 """

@@ -50,7 +50,7 @@ def assert_same_run(folder, expected):
 
 def before_saving(step, code):
     """An edit to a pipeline: run a line of code once ``step`` is logged."""
-    line = "        checkpoints.after_step(step)"
+    line = "        checkpoints.after_step(step"
     return line, f"        if step == {step}:\n            import os; {code}\n{line}"
 
 

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsdp2_cookbook.kit.text.batches import MASKED, Rows, rows_of_step, split_rows
+from fsdp2_cookbook.kit.run.schedule import samples_of_step
+from fsdp2_cookbook.kit.text.batches import MASKED, Rows, split_rows
 from fsdp2_cookbook.kit.text.embedded import embedded_text
 
 
@@ -21,7 +22,7 @@ def test_over_the_ranks_each_token_is_a_target_once(count, length, ranks):
 
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 5))
 def test_each_epoch_has_every_row_once(rows, batch, seed):
-    order = [r for s in range(1, 61) for r in rows_of_step(s, rows, batch, seed)]
+    order = [r for s in range(1, 61) for r in samples_of_step(s, rows, batch, seed)]
     assert sorted(order[:rows]) == sorted(order[rows : 2 * rows]) == list(range(rows))
 
 

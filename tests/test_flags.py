@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fsdp2_cookbook.kit.measures import TensorMemory
-from fsdp2_cookbook.kit.run.mfu import flops_per_token, peak_flops
+from fsdp2_cookbook.kit.run.mfu import peak_flops
 from fsdp2_cookbook.kit.text.chunked_loss import loss_in_chunks, loss_of_logits
+from fsdp2_cookbook.kit.text.flops import flops_per_token
 from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
 from fsdp2_cookbook.processes.forked import run_forked
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from argparse import Namespace
 
 import gpu
 import pytest
@@ -94,7 +93,7 @@ def test_teaching_recipes_fall_back_to_cpu_ranks(kind, count, machine):
 def test_a_pipeline_never_drops_to_the_cpu_unasked(kind, message, machine):
     machine(kind, 2)
     with pytest.raises(UserError, match=message):
-        start.start_pipeline(Namespace(cpu=False, deterministic=False))
+        start.start_pipeline()
 
 
 @pytest.mark.parametrize(("count", "visible"), [(2, ""), (4, "0,1,2,3")])

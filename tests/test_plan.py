@@ -66,7 +66,10 @@ def finetune_parser():
 def test_flags_have_finetunes_names_defaults_and_choices():
     add_plan_flags(parser := argparse.ArgumentParser())
     ours, theirs = (
-        {a.dest: (a.option_strings, a.default, a.choices, a.const) for a in p._actions}
+        {
+            a.dest: (a.option_strings[:1], a.default, a.choices, a.const)
+            for a in p._actions[::-1]
+        }
         for p in (parser, finetune_parser())
     )
     only_ours = {"gpus", "gpu_memory", "gpus_per_node", "unchunked_loss", "json"}

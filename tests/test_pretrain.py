@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from support import metrics_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from fsdp2_cookbook.kit.run.schedule import learning_rate
-from fsdp2_cookbook.kit.text.batches import Rows, rows_of_step, split_rows
+from fsdp2_cookbook.kit.run.schedule import learning_rate, samples_of_step
+from fsdp2_cookbook.kit.text.batches import Rows, split_rows
 from fsdp2_cookbook.kit.text.llama import Llama, LlamaShape, shape_of_size
 
 pytestmark = pytest.mark.ranks
@@ -42,7 +42,7 @@ def one_process(short_text):
     for step in range(1, STEPS + 1):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, STEPS, LR)
-        loss = mean_loss(model, train, rows_of_step(step, len(train), BATCH, 0))
+        loss = mean_loss(model, train, samples_of_step(step, len(train), BATCH, 0))
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())

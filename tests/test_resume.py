@@ -93,7 +93,7 @@ def test_a_save_holds_its_own_step_while_training_goes_on(pretrain, unbroken, tm
     )
     edits = (
         before_saving(2, slow),
-        before_saving(3, "print(*args.out.glob('ch*/*2'), 'so far')"),
+        before_saving(3, "print(*run.out.glob('ch*/*2'), 'so far')"),
     )
     outcome = pretrain(2, *SIX, "--keep=3", edit=list(edits))
     assert outcome.ok and "\nso far" in outcome.text, "step 3 waited for the save"

@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..kit.errors import UserError
-from ..kit.launch import check_packages
+from ..kit.packages import check_packages
 from .entries import Entry, on_one_line
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..kit.errors import UserError
 from ..kit.guard import hang_timeout
-from ..kit.launch import check_packages
+from ..kit.packages import check_packages
 from ..processes.machine import gpu_count
 from .job import Job
 from .report import Report, error_of, error_report, report_of, status_of, text_of

@@ -1,117 +1,123 @@
-"""The flags that the pipelines share."""
+"""The flags that all pipelines share, and the YAML file that may hold them."""
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import yaml
+
+from .errors import in_brief
+
+
+def number_type(kind: type, lowest: float, limit: float, wanted: str) -> Any:
+    def parse(text: str) -> Any:
+        try:
+            if lowest <= kind(text) < limit:
+                return kind(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
+
+    return parse
+
+
+def whole_number(low: int) -> Callable[[str], int]:
+    return number_type(int, low, 2**31, f"a whole number from {low} to {2**31 - 1}")
+
+
+positive_number = number_type(float, math.ulp(0), math.inf, "a number above 0")
+zero_or_more = number_type(float, 0, math.inf, "a number from 0 up")
+fraction = number_type(float, 0, 1, "a number from 0 up to, but not, 1")
+# Each flag's type, choices or bool; its default; and its help.
+Flags = dict[str, tuple[Any, Any, str]]
+RUN_FLAGS: Flags = {
+    "config": (Path, None, "a YAML file with these flags' names as keys; flags win"),
+    "out": (Path, None, "a new folder, or a run to resume (default: one under runs/)"),
+    "steps": (whole_number(0), 100, "optimizer steps; 0 only evaluates and exports"),
+    "epochs": (positive_number, None, "passes over the data, in place of --steps"),
+    "global-batch": (whole_number(1), 8, "samples in a step, over all ranks"),
+    "micro-batch": (whole_number(1), 4, "samples that a rank runs at once"),
+    "seed": (whole_number(0), 0, "decides the data order and all else that is random"),
+    "precision": (["auto", "fp32", "bf16", "fp16"], "auto", "auto is bf16 on GPUs"),
+    "deterministic": (bool, False, "bit-identical reruns and resumes on GPUs"),
+    "cpu": (bool, False, "use CPU ranks even if there are GPUs"),
+}
+OPTIMIZER_FLAGS: Flags = {
+    "lr": (positive_number, None, "peak learning rate"),
+    "schedule": (["cosine", "linear", "constant", "wsd"], "cosine", "after the warmup"),
+    "warmup": (zero_or_more, None, "steps, or a share of them (default: 0.05)"),
+    "weight-decay": (zero_or_more, 0.0, "AdamW's, on all but biases and norms"),
+    "clip": (zero_or_more, 1.0, "largest gradient norm; 0 for no clipping"),
+}
+OUTPUT_FLAGS: Flags = {
+    "eval-every": (whole_number(0), 50, "steps between evaluations; 0 for the ends"),
+    "save-every": (whole_number(0), 1000, "steps between checkpoints; 0 for the last"),
+    "keep": (whole_number(1), None, "checkpoints to keep (default: as before, or 2)"),
+    "keep-best": (bool, None, "also keep the one with the lowest validation loss"),
+    "export-step": (str, None, "a saved step or 'best': export it, and do not train"),
+    "tensorboard": (bool, False, "also log to OUT/tensorboard"),
+    "wandb": (bool, False, "also log to Weights & Biases"),
+    "mlflow": (bool, False, "also log to MLflow"),
+}
 
 
 class SettingsParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
+    def add_flags(self, topic: str, flags: Flags) -> Any:
+        group = self.add_argument_group(topic)
+        for name, (kind, default, meaning) in flags.items():
+            options: Any = {"choices" if isinstance(kind, list) else "type": kind}
+            if kind is bool:
+                options = {"action": argparse.BooleanOptionalAction}
+            elif default is not None:
+                meaning += " (default: %(default)s)"
+            group.add_argument(f"--{name}", default=default, help=meaning, **options)
+        return group
 
-def whole_number(lowest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not lowest <= int(text) < 2**31:
-            wanted = f"a whole number from {lowest} to {2**31 - 1}"
-            raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-        return int(text)
+    def settings(self) -> argparse.Namespace:
+        """The command line, over the values of ``--config``, over the defaults."""
+        given, config = sys.argv[1:], self.parse_args().config
+        layers = [self.flags_in(config.expanduser()), given] if config else [given]
+        settings = self.parse_args([])
+        for words in layers:
+            names = {word.partition("=")[0] for word in words}
+            if {"--steps", "--epochs"} <= names:
+                self.error("give either --steps or --epochs, not both")
+            settings.epochs = None if "--steps" in names else settings.epochs
+            self.parse_args(words, settings)
+        if settings.export_step and not settings.out:
+            self.error("--export-step needs the run's --out")
+        return settings
 
-    return parse
+    def flags_in(self, path: Path) -> list[str]:
+        try:
+            items = dict(yaml.safe_load(path.read_bytes()) or {}).items()
+        except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
+            self.error(f"{path} is not a YAML file of `flag: value`: {in_brief(error)}")
+        words = []
+        for key, value in items:
+            name = str(key).lstrip("-").replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{name}" if value else f"--no-{name}")
+            elif isinstance(value, list):
+                words += [f"--{name}", *map(str, value)]
+            elif value is not None:
+                words.append(f"--{name}={value}")
+        if unknown := self.parse_known_args(words)[1]:
+            self.error(f"{path} sets {unknown[0]}, which is not a flag of this script")
+        return words
 
 
-def positive_number(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"needs a number above 0, not {text!r}")
-    return value
-
-
-def parameter_count(text: str) -> int:
-    unit = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text[-1:].lower())
-    try:
-        count = positive_number(text[:-1] if unit else text) * (unit or 1)
-    except argparse.ArgumentTypeError:
-        count = 0
-    if not 1e5 <= count <= 1e12:
-        wanted = "a parameter count from 100k to 1000B, such as 125M or 7B"
-        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}")
-    return round(count)
-
-
-def settings_parser(
-    description: str, lr_default: str, **defaults: object
-) -> argparse.ArgumentParser:
-    parser = SettingsParser(description=description, allow_abbrev=False)
-    add = parser.add_argument
-    add(
-        "--data",
-        nargs="+",
-        metavar="PATH",
-        help="files, folders, globs or datasets to train on (default: embedded text)",
-    )
-    add(
-        "--eval-data",
-        nargs="+",
-        metavar="PATH",
-        help="the same, to evaluate on (default: the end of --data is held out)",
-    )
-    add("--text-field", metavar="NAME", help="a record's field to read (default: text)")
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="a new folder, or a run to resume (default: a new one under runs/)",
-    )
-    for flag, lowest, meaning in [
-        ("--steps", 0, "optimizer steps; 0 only evaluates and exports"),
-        ("--global-batch", 1, "sequences in a step, over all ranks"),
-        ("--micro-batch", 1, "sequences that a rank runs at once"),
-        ("--seq-len", 1, "tokens in a sequence"),
-        ("--seed", 0, "decides the data order and all else that is random"),
-        ("--eval-every", 0, "steps between evaluations; 0 for first and last only"),
-        ("--save-every", 0, "steps between checkpoints; 0 for the last only"),
-        ("--keep", 1, "checkpoints to keep"),
-        ("--replicas", 1, "copies of the model, each sharded over its share of ranks"),
-    ]:
-        text = f"{meaning} (default: %(default)s)"
-        add(flag, type=whole_number(lowest), metavar="N", help=text)
-    add(
-        "--lr", type=positive_number, help=f"peak learning rate (default: {lr_default})"
-    )
-    add(
-        "--precision",
-        choices=["auto", "fp32", "bf16", "fp16"],
-        help="what to compute in (default: auto, bf16 on GPUs that have it, else fp32)",
-    )
-    add(
-        "--accumulate",
-        choices=["sharded", "deferred"],
-        help="between micro-batches, hold shards (the default), or hold whole weights "
-        "and gradients and send them once a step",
-    )
-    add(
-        "--activation-checkpointing",
-        nargs="?",
-        choices=["none", "full"],
-        const="full",
-        help="recompute each block in backward (default: none; alone it means full)",
-    )
-    for flag, meaning in [
-        ("--compile", "compile each block"),
-        ("--cpu-offload", "keep shards, gradients and optimizer in host memory"),
-        ("--tensorboard", "also log to OUT/tensorboard"),
-        ("--deterministic", "bit-identical reruns and resumes on GPUs"),
-        ("--cpu", "use CPU ranks even if there are GPUs"),
-    ]:
-        add(flag, action="store_true", help=meaning)
-    parser.set_defaults(seed=0, save_every=1000, keep=2, replicas=1, precision="auto")
-    parser.set_defaults(
-        accumulate="sharded", activation_checkpointing="none", **defaults
-    )
+def pipeline_parser(description: str, **defaults: object) -> SettingsParser:
+    usage = "%(prog)s [--config FILE] [flags]"
+    parser = SettingsParser(usage=usage, description=description, allow_abbrev=False)
+    parser.add_flags("the run", RUN_FLAGS)
+    parser.add_flags("optimizer", OPTIMIZER_FLAGS)
+    parser.add_flags("evaluation, checkpoints and logging", OUTPUT_FLAGS)
+    parser.set_defaults(**defaults)
     return parser

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from .ranks import from_every_rank, leads_node, node_index, wait_for_ranks
+from .nodes import node_index
+from .ranks import from_every_rank, leads_node, wait_for_ranks
 
 
 def host_bytes(processes: Sequence[psutil.Process]) -> dict[str, int]:

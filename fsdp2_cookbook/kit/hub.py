@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .errors import UserError, in_brief
-from .ranks import once_per_node
+from .nodes import once_per_node
 
 
 def model_folder(name: str, remote_code: bool = False) -> Path:

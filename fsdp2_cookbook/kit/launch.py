@@ -8,16 +8,12 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from packaging.requirements import Requirement
-
 from .errors import UserError
 from .guard import guard_rank, hang_timeout
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+from .packages import check_packages
 
 
 def launch(
@@ -80,21 +76,6 @@ def hush_torchao() -> None:
         )
 
 
-def check_packages(requirements: Sequence[str], user: str = "this recipe") -> None:
-    for wanted in map(Requirement, requirements):
-        try:
-            version = metadata.version(wanted.name)
-        except metadata.PackageNotFoundError:
-            version = None
-        # Nightly builds such as 2.11.0a0 count as their release.
-        release = version and version.split("a")[0].split(".dev")[0]
-        if not release or not wanted.specifier.contains(release, prereleases=True):
-            raise UserError(
-                f"{user} needs {wanted} (found: {version or 'none'}). "
-                f"Run: pip install '{wanted}'"
-            )
-
-
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -109,10 +90,16 @@ def local_environment(ranks: int) -> dict[str, str]:
     }
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Those that save and stop a run. Under nohup, a closed terminal does not."""
+    ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGUSR1, *([] if ignored else [signal.SIGHUP])]
+
+
 def catch_stop_signals() -> list[int]:
     """From now on they are only noted in the result, and our launcher waits."""
     caught: list[int] = []
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda number, _: caught.append(number))
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         with suppress(OSError):
@@ -139,10 +126,10 @@ def become_torchrun(ranks: int, command: Sequence[str]) -> NoReturn:
                 with suppress(ProcessLookupError):
                     os.kill(int(path.stem), number)
 
-        for number in STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, pass_on)
         options = ["--standalone", "--local-addr=127.0.0.1", f"--log-dir={logs}"]
-        options.append("--signals-to-handle=SIGINT,SIGHUP,SIGQUIT")
+        options.append("--signals-to-handle=SIGINT,SIGQUIT")
         try:
             run.run(run.parse_args([*options, f"--nproc-per-node={ranks}", *command]))
         except SignalException as stop:

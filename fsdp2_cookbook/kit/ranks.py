@@ -1,8 +1,8 @@
 """Choosing the device, joining the process group, and talking between ranks."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ from .guard import hang_timeout, long_wait
 
 Result = TypeVar("Result")
 # A group is slow to make, so this one is kept, until destroy_process_group drops it.
-WAITING_ROOM = WeakValueDictionary[str, Any]()
+KEPT_GROUPS = WeakValueDictionary[str, Any]()
 
 
 def choose_device(cpu_fallback: bool) -> torch.device:
@@ -58,7 +58,8 @@ def start_ranks() -> torch.device:
 def show(*values: object) -> None:
     """Print on rank 0 only."""
     if dist.get_rank() == 0:
-        print(*values, flush=True)
+        with suppress(OSError):  # a closed terminal must not cost the last save
+            print(*values, flush=True)
 
 
 def from_every_rank(value: Result) -> list[Result]:
@@ -72,14 +73,9 @@ def wait_for_ranks() -> None:
     dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
-@contextmanager
-def without_timeout() -> Iterator[Any]:
-    """Yield a group of all ranks in which a wait of hours is not taken for a hang."""
-    with long_wait():
-        if (group := WAITING_ROOM.get("group")) is None:
-            group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-            WAITING_ROOM["group"] = group
-        yield group
+def group_without_timeout() -> Any:
+    """A new group of all ranks, in which a wait of hours is not taken for a hang."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
 def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
@@ -89,12 +85,13 @@ def on_some_ranks(chosen: bool, work: Callable[[], Result]) -> Result | None:
     """
     result, problem = None, None
     problems: list[Any] = [None] * dist.get_world_size()
-    with without_timeout() as waiting_room:
+    with long_wait():
+        group = KEPT_GROUPS["all"] = KEPT_GROUPS.get("all") or group_without_timeout()
         try:
             result = work() if chosen else None
         except (UserError, OSError) as error:
             problem = str(error)
-        dist.all_gather_object(problems, problem, group=waiting_room)
+        dist.all_gather_object(problems, problem, group=group)
     for problem in filter(None, problems):
         raise UserError(problem)
     return result
@@ -109,14 +106,3 @@ def on_first_rank(work: Callable[[], Result]) -> Result:
 
 def leads_node() -> bool:
     return os.environ["LOCAL_RANK"] == "0"
-
-
-def node_index() -> int:
-    return int(os.environ.get("GROUP_RANK", "0"))
-
-
-def once_per_node(work: Callable[[], Result]) -> Result:
-    """Run ``work`` on each node's first rank; its small result goes to that node."""
-    results = from_every_rank((node_index(), on_some_ranks(leads_node(), work)))
-    mine: Any = next(result for node, result in results if node == node_index())
-    return mine

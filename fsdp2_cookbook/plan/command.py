@@ -7,7 +7,8 @@ from contextlib import redirect_stdout
 from functools import cache, partial
 
 from ..kit.errors import UserError
-from ..kit.launch import check_packages, hush_torchao
+from ..kit.launch import hush_torchao
+from ..kit.packages import check_packages
 from .config import find_config
 from .settings import settings_from
 

@@ -1,7 +1,6 @@
 """Takes one step of finetune, with the recipe's own functions, as rank 0 of many."""
 
 import warnings
-from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from ..kit.errors import UserError, in_brief
 from ..kit.hf.loss import SummedLoss, leaves_logits_alone
 from ..kit.measures import Collective
+from ..kit.run.start import DTYPES
 from ..kit.text.batches import MicroBatch
 from ..kit.text.evaluation import evaluating
 from ..recipe_files import definitions_of
@@ -75,21 +75,26 @@ def trace_step(blueprint: Blueprint, settings: Settings) -> Trace:
 
 def take_step(blueprint: Blueprint, settings: Settings) -> Trace:
     recipe, run = finetune(), FakeRun()
-    args = Namespace(**vars(settings), compile=False)
+    deferred = settings.accumulate == "deferred"
     rows, more = traced_rows(settings)
     with fake_ranks(settings.gpus), cuda_kernels():
         sizes, names = (settings.replicas, settings.shards), ("replicate", "shard")
         mesh = init_device_mesh("cpu", sizes, mesh_dim_names=names)
         model = blueprint.instance(settings)
-        recipe["shard"](model, mesh if settings.replicas > 1 else mesh["shard"], args)
+        recipe["shard"](
+            model,
+            mesh if settings.replicas > 1 else mesh["shard"],
+            DTYPES[settings.precision],
+            deferred=deferred,
+            recompute=settings.activation_checkpointing == "full",
+            offload=settings.cpu_offload,
+        )
         with run:
             model.to_empty(device=CPU)
             in_chunks = add_loss(model, blueprint, settings)
             trained = [weight for weight in model.parameters() if weight.requires_grad]
             optimizer = torch.optim.AdamW(trained, fused=True)
             scaler = torch.amp.GradScaler("cpu", enabled=settings.precision == "fp16")
-            recipe.update(args=args, device=CPU, model=model)
-            recipe.update(optimizer=optimizer, scaler=scaler)
 
             observer = Observer(model, blueprint.repeat)
             log, tensors = observer.log, blueprint.copies(model)
@@ -97,7 +102,10 @@ def take_step(blueprint: Blueprint, settings: Settings) -> Trace:
             for tensor, copies in tensors:
                 keep(log, tensor, "shards", copies, settings)
             with log.watching_fsdp():
-                recipe["train_step"]([micro_batch(n, settings) for n in rows], 1)
+                batches = [micro_batch(count, settings) for count in rows]
+                recipe["train_step"](
+                    model, optimizer, scaler, batches, 1, deferred=deferred
+                )
             events = np.array(log.events)
             for tensor, copies in tensors:  # later steps start with the state in place
                 for state in optimizer.state.get(tensor, {}).values():

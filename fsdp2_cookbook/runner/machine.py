@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from ..kit.errors import UserError
-from ..kit.launch import check_packages
+from ..kit.packages import check_packages
 from .recipes import Recipe
 
 

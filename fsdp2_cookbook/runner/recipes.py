@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..kit.errors import UserError
-from ..kit.launch import check_packages
+from ..kit.packages import check_packages
 from ..recipe_files import RECIPES
 
 SECTIONS = (

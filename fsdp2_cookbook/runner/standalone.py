@@ -29,10 +29,13 @@ def kit_files(script: Path) -> list[Path]:
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and is_kit_import(node):
                 base = path.parents[node.level - 1] if node.level else KIT
-                parts = str(node.module).removeprefix(KIT_PREFIX).split(".")
-                if (module := base.joinpath(*parts).with_suffix(".py")) not in found:
-                    found |= {module, module.with_name("__init__.py")}
-                    unread.append(module)
+                parts = (node.module or "").removeprefix(KIT_PREFIX).split(".")
+                origin = base.joinpath(*parts)
+                named = [origin / alias.name for alias in node.names]
+                for module in named if origin.is_dir() else [origin]:
+                    if (module := module.with_suffix(".py")) not in found:
+                        found |= {module, module.with_name("__init__.py")}
+                        unread.append(module)
     return sorted(found)
 
 
@@ -44,6 +47,7 @@ def script_header(recipe: Recipe, sources: Iterable[str]) -> str:
             imported |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             imported.add(str(node.module).partition(".")[0])
+    imported |= {"pyyaml"} if "yaml" in imported else set()
     packages = [
         *recipe.needs.requirements,
         *(p for p in BASE_PACKAGES if p in imported),

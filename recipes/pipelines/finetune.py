@@ -11,55 +11,37 @@ moment, and the same ``--out`` resumes, on any number of ranks.
 """
 
 import time
-from argparse import Namespace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.flags import settings_parser, whole_number
+from fsdp2_cookbook.kit.hf.flags import finetune_parser
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show
+from fsdp2_cookbook.kit.run import schedule, start
 from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
-from fsdp2_cookbook.kit.run.export import gathered
 from fsdp2_cookbook.kit.run.folder import Run
 from fsdp2_cookbook.kit.run.metrics import Metrics
-from fsdp2_cookbook.kit.run.schedule import is_due, learning_rate
-from fsdp2_cookbook.kit.run.start import DTYPES, seed_step, start_pipeline
-from fsdp2_cookbook.kit.text.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.run.mfu import utilisation
+from fsdp2_cookbook.kit.run.replicas import mesh_of
+from fsdp2_cookbook.kit.run.shards import gathered
+from fsdp2_cookbook.kit.text.batches import MicroBatch, warn_of_padding
 from fsdp2_cookbook.kit.text.documents import Reading
-from fsdp2_cookbook.kit.text.evaluation import held_out_loss, sample_text
+from fsdp2_cookbook.kit.text.evaluation import sample_text, validation_loss
+from fsdp2_cookbook.kit.text.flops import flops_per_token
 from fsdp2_cookbook.kit.text.token_cache import load_data
 
-parser = settings_parser(
-    "Fine-tune a Hugging Face causal language model with FSDP2.",
-    lr_default="5e-5, or 2e-4 with LoRA",
-    dialogues=True,
-    steps=100,
-    global_batch=8,
-    micro_batch=4,
-    seq_len=128,
+parser = finetune_parser(
+    "Fine-tune a Hugging Face causal language model with FSDP2. "
+    "--lr defaults to 5e-5, or to 2e-4 with LoRA.",
     eval_every=25,
 )
-parser.add_argument(
-    "--model",
-    default="HuggingFaceTB/SmolLM2-135M",
-    help="hub name or folder (default: %(default)s)",
-)
-parser.add_argument(
-    "--lora-rank", type=whole_number(0), default=0, metavar="R", help="train adapters"
-)
-parser.add_argument(
-    "--export-dtype", choices=DTYPES, help="of the export (default: the source's)"
-)
-parser.add_argument(
-    "--trust-remote-code", action="store_true", help="run the model's own code"
-)
-args = parser.parse_args()
+args = parser.settings()
 launch(
     ranks=2,
     every_gpu=True,
@@ -78,6 +60,7 @@ from fsdp2_cookbook.kit.hf.export import export_pretrained
 from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
 from fsdp2_cookbook.kit.hf.lora import add_lora, export_adapter, initialise_lora
 from fsdp2_cookbook.kit.hf.loss import add_summed_loss
+from fsdp2_cookbook.kit.hf.packing import choose_batching
 from fsdp2_cookbook.kit.hf.source import (
     auxiliary_weight,
     build_on_meta,
@@ -93,14 +76,21 @@ from fsdp2_cookbook.kit.hf.source import (
 # others wait with no timeout. A broken file stops the run here, before any weight is
 # loaded. :doc:`/pipelines` has the formats and the flags.
 
-device = start_pipeline(args)
-run = Run("finetune", args, device)
+device = start.start_pipeline(args.cpu, args.deterministic)
+mesh = mesh_of(args.replicas, device)
+args.precision = start.choose_precision(args.precision, device)
+fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
+fixed |= {"--seed": args.seed, "the pipeline": "finetune"}
+run = Run(args.out, fixed, vars(args), device)
 source = open_source(args.model, args.trust_remote_code)
 model = build_on_meta(source)
 codec = codec_of(source, model, args.seq_len)
-run.fix({"--model": source_identity(source), "--lora-rank": args.lora_rank})
+run.require_unchanged(
+    {"--model": source_identity(source), "--lora-rank": args.lora_rank}
+)
 reading = Reading(args.seq_len, args.text_field)
-train, held_out = load_data(run, args.data or [], args.eval_data or [], codec, reading)
+train, validation = load_data(run, args.data, args.eval_data, codec, reading)
+args.steps = schedule.steps_of(args.epochs, len(train), args.global_batch) or args.steps
 warn_of_padding(args.global_batch)
 
 # %%
@@ -113,19 +103,27 @@ warn_of_padding(args.global_batch)
 # not fill is an error.
 
 
-def shard(model: Any, mesh: DeviceMesh, args: Namespace) -> None:
-    dtype, blocks = DTYPES[args.precision], blocks_of(model)
+def shard(
+    model: Any,
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    deferred: bool = False,
+    recompute: bool = False,
+    compiled: bool = False,
+    offload: bool = False,
+) -> None:
+    blocks = blocks_of(model)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
-    if args.cpu_offload:
+    if offload:
         options["offload_policy"] = CPUOffloadPolicy(mesh.device_type != "cpu")
     for block in blocks:
-        if args.activation_checkpointing == "full":
+        if recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if args.compile:
+        if compiled:
             block.forward = torch.compile(block.forward)
         # Backward starts with the last block, so freeing it would gain nothing.
-        reshard = args.accumulate == "sharded" and block is not blocks[-1]
+        reshard = not deferred and block is not blocks[-1]
         fully_shard(block, reshard_after_forward=reshard, **options)
         if hasattr(block, "set_reduce_scatter_unused_params"):  # not in torch 2.11
             block.set_reduce_scatter_unused_params(True)  # an expert may get no token
@@ -134,15 +132,14 @@ def shard(model: Any, mesh: DeviceMesh, args: Namespace) -> None:
 
 if args.lora_rank:
     add_lora(model, blocks_of(model), args.lora_rank, source, args.precision == "bf16")
-sizes = args.replicas, dist.get_world_size() // args.replicas
-mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
-shard(model, mesh if args.replicas > 1 else mesh["shard"], args)
+deferred = args.accumulate == "deferred"
+memory = args.activation_checkpointing == "full", args.compile, args.cpu_offload
+shard(model, mesh, start.DTYPES[args.precision], deferred, *memory)
 load_pretrained(model, source, device, args.cpu_offload)
 initialise_lora(model, args.seed)
 
 args.lr = args.lr or (2e-4 if args.lora_rank else 5e-5)
-trained = [weight for weight in model.parameters() if weight.requires_grad]
-optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+optimizer = start.make_adamw(model, args.weight_decay)
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
 show(f"{model.num_parameters():,} parameters, {model.num_parameters(True):,} trained")
@@ -162,10 +159,13 @@ show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 # rank count or the micro-batch size.
 
 add_summed_loss(model, device)
+train, validation = choose_batching(
+    model, (train, validation), args.packing, args.compile, device
+)
 
 
 def summed_loss(model: Any, batch: MicroBatch) -> torch.Tensor:
-    output = model(input_ids=batch.inputs, targets=batch.targets)
+    output = model(input_ids=batch.inputs, targets=batch.targets, **batch.boundaries)
     loss = output.loss
     if model.training and getattr(output, "aux_loss", None) is not None:
         loss = loss + auxiliary_weight(model) * output.aux_loss * batch.tokens
@@ -180,19 +180,27 @@ def summed_loss(model: Any, batch: MicroBatch) -> torch.Tensor:
 # factor of the world size undoes. The scaler does nothing except in fp16.
 
 
-def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
-    loss = torch.zeros((), device=device)
+def train_step(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    batches: list[MicroBatch],
+    tokens: int,
+    clip: float = 1.0,
+    deferred: bool = False,
+) -> tuple[float, float]:
+    loss = torch.zeros((), device=batches[0].inputs.device)
     for batch in batches:
         last = batch is batches[-1]
         model.set_requires_all_reduce(last)  # replicas add up once a step
-        if args.accumulate == "deferred":
+        if deferred:
             model.set_requires_gradient_sync(last)
             model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
     scaler.unscale_(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -203,48 +211,58 @@ def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
 # %%
 # Train
 # -----
-# A step's rows, learning rate and dropout follow from its number, which is why a resume
-# is exact. Every rank runs the same number of micro-batches, as each one takes part in
-# collectives: a rank that is short of rows gets masked ones.
+# A step's samples, learning rate and dropout follow from its number, so a resume is
+# exact. Each micro-batch takes part in collectives, so every rank runs as many.
 
 
 def evaluate() -> float:
-    return held_out_loss(model, summed_loss, held_out, args.micro_batch, device)
+    return validation_loss(model, summed_loss, validation, args.micro_batch, device)
 
 
-with Checkpoints(run, model, optimizer, scaler) as checkpoints:
-    done = checkpoints.resume()
-    metrics = Metrics(run, model, done, evaluate)
-    for step in range(done + 1, args.steps + 1):
+def run_steps(done: int, steps: int, seed: int) -> None:
+    metrics = Metrics(run, done, steps)
+    if not done:
+        metrics.log(0, eval_loss=evaluate())
+    for step in range(done + 1, steps + 1):
         started = time.perf_counter()
-        seed_step(args.seed, step, device)
-        lr = learning_rate(step, args.steps, args.lr)
+        start.seed_step(seed, step, device)
+        lr = schedule.learning_rate(step, steps, args.lr, args.warmup, args.schedule)
         for group in optimizer.param_groups:
             group["lr"] = lr
-        rows = rows_of_step(step, len(train), args.global_batch, args.seed)
-        batches = train.micro_batches(rows, args.micro_batch, device)
-        loss, norm = train_step(batches, train.count_targets(rows))  # waits for the GPU
-        speed = train.count_inputs(rows) / (time.perf_counter() - started)
+        samples = schedule.samples_of_step(step, len(train), args.global_batch, seed)
+        batches = train.micro_batches(samples, args.micro_batch, device)
+        work = batches, train.count_targets(samples), args.clip, deferred
+        loss, norm = train_step(model, optimizer, scaler, *work)  # waits for the GPU
+        speed = train.count_inputs(samples) / (time.perf_counter() - started)
+        values = {"loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_s": speed}
+        mfu = utilisation(speed * flops, device, args.precision)
+        due = schedule.is_due(step, args.eval_every, steps)
+        eval_loss = evaluate() if due else None
+        metrics.log(step, **values, mfu=mfu, eval_loss=eval_loss)
+        checkpoints.after_step(step, eval_loss)  # after SIGTERM, it saves and exits
+    metrics.close()
 
-        eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
-        metrics.record(step, loss, norm, lr, speed, eval_loss)
-        checkpoints.after_step(step)  # saves when due; after SIGTERM, saves and exits
-metrics.plot()
+
+flops = flops_per_token(model, train.size / len(train))
+state = {"model": model, "optimizer": optimizer, "scaler": scaler}
+keeping = args.save_every, args.keep, args.keep_best
+with Checkpoints(run, state, *keeping, frozen_in_source=True) as checkpoints:
+    if args.export_step:
+        checkpoints.load(args.export_step)
+    else:
+        run_steps(checkpoints.resume(args.steps), args.steps, args.seed)
 
 # %%
-# The training loss is noisy because each batch is small and dropout is on. The held-out
-# loss is exact: every token counts once.
-#
 # Export and sample
 # -----------------
 # The export streams through rank 0, with the source's key names, dtypes and ties, and
-# with its config and tokenizer. The sample carries on the held-out text in brackets.
+# with its config and tokenizer. The sample carries on the validation text in brackets.
 
 if args.lora_rank:  # the adapter alone; the model below has it merged in
-    export_adapter(model, args.model, args.out / "adapter")
-export_pretrained(model, source, args.out / "model", DTYPES.get(args.export_dtype))
-show(f"from_pretrained({str(args.out / 'model')!r}) loads the result\n")
-show(sample_text(model, codec, held_out, count=24, device=device))
+    export_adapter(model, args.model, run.out / "adapter")
+export_pretrained(model, source, run.out / "model", start.DTYPES.get(args.export_dtype))
+show(f"from_pretrained({str(run.out / 'model')!r}) loads the result\n")
+show(sample_text(model, codec, validation, count=24, device=device))
 
 dist.destroy_process_group()
 

@@ -10,106 +10,117 @@ any number of ranks. With no ``--data`` it learns from Python's language referen
 """
 
 import time
-from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.flags import parameter_count, settings_parser
+from fsdp2_cookbook.kit.flags import Flags
 from fsdp2_cookbook.kit.hf.tokenizer import open_tokenizer, tokenizer_codec
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show
+from fsdp2_cookbook.kit.run import schedule, start
 from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
-from fsdp2_cookbook.kit.run.export import export_model, gathered
+from fsdp2_cookbook.kit.run.export import export_model
 from fsdp2_cookbook.kit.run.folder import Run
 from fsdp2_cookbook.kit.run.metrics import Metrics
-from fsdp2_cookbook.kit.run.schedule import is_due, learning_rate
-from fsdp2_cookbook.kit.run.start import DTYPES, seed_step, start_pipeline
-from fsdp2_cookbook.kit.text.batches import MicroBatch, rows_of_step, warn_of_padding
+from fsdp2_cookbook.kit.run.mfu import utilisation
+from fsdp2_cookbook.kit.run.replicas import mesh_of
+from fsdp2_cookbook.kit.run.shards import gathered
+from fsdp2_cookbook.kit.text.batches import MicroBatch, warn_of_padding
 from fsdp2_cookbook.kit.text.documents import Reading
-from fsdp2_cookbook.kit.text.evaluation import held_out_loss, sample_text
+from fsdp2_cookbook.kit.text.evaluation import sample_text, validation_loss
+from fsdp2_cookbook.kit.text.flags import parameter_count, text_parser
+from fsdp2_cookbook.kit.text.flops import flops_per_token
 from fsdp2_cookbook.kit.text.llama import Llama, shape_of_size
 from fsdp2_cookbook.kit.text.token_cache import load_data
 from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
-parser = settings_parser(
-    "Pretrain a Llama-style model with FSDP2.",
-    lr_default="from the model's width",
-    dialogues=False,
+parser = text_parser(
+    "Pretrain a Llama-style model with FSDP2. --lr defaults to 0.4 / width.",
     steps=300,
     global_batch=16,
     micro_batch=8,
-    seq_len=128,
-    eval_every=50,
+    weight_decay=0.1,
 )
-parser.add_argument(
-    "--size",
-    type=parameter_count,
-    default="700k",
-    help="parameters, such as 125M or 7B (default: %(default)s)",
-)
-parser.add_argument("--tokenizer", help="hub name or folder (default: bytes)")
-args = parser.parse_args()
+MODEL_FLAGS: Flags = {
+    "size": (parameter_count, "700k", "parameters, such as 125M or 7B"),
+    "tokenizer": (str, None, "hub name or folder (default: bytes)"),
+}
+parser.add_flags("model", MODEL_FLAGS)
+args = parser.settings()
 launch(ranks=2, every_gpu=True)
 
 # %%
 # Read the data first
 # -------------------
 # A broken file should stop the run before a large model is built. Rank 0 packs the
-# documents, with an end token after each, into a file that all ranks map. ``run.fix``
-# notes what a resume may not change. :doc:`/pipelines` has the formats and the flags.
+# documents, with an end token after each, into a file that all ranks map. ``fixed``
+# holds what a resume may not change. :doc:`/pipelines` has the flags.
 
-device = start_pipeline(args)
-run = Run("pretrain", args, device)
+device = start.start_pipeline(args.cpu, args.deterministic)
+mesh = mesh_of(args.replicas, device)
+args.precision = start.choose_precision(args.precision, device)
+fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
+fixed |= {"--seed": args.seed, "the pipeline": "pretrain"}
+run = Run(args.out, fixed, vars(args), device)
 tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else None
 codec = tokenizer_codec(tokenizer, args.tokenizer) if tokenizer else BYTE_CODEC
 shape = shape_of_size(args.size, vocabulary=codec.size)
-run.fix({"the model (--size)": asdict(shape)})
+run.require_unchanged({"the model (--size)": asdict(shape)})
 reading = Reading(args.seq_len, args.text_field, dialogues=False)
-train, held_out = load_data(run, args.data or [], args.eval_data or [], codec, reading)
+train, validation = load_data(run, args.data, args.eval_data, codec, reading)
+args.steps = schedule.steps_of(args.epochs, len(train), args.global_batch) or args.steps
 warn_of_padding(args.global_batch)
 
 # %%
 # Build, shard, then initialise
 # -----------------------------
 # On the meta device the model has shapes and no memory, and after sharding,
-# ``to_empty`` allocates only this rank's rows. To fill them, every rank draws the same
-# whole tensor on its device, one at a time, and keeps its slice. So the first weights
-# depend on the seed and not on the rank count.
+# ``to_empty`` allocates only this rank's shards. To fill them, every rank samples the
+# same whole tensor on its device, one at a time, and keeps its slice. So the initial
+# weights depend on the seed and not on the rank count.
 #
 # The shards stay in fp32 as master weights. ``cast_forward_inputs=False`` keeps the
 # rotary tables in fp32 on their way into a block. The order matters: recompute, then
 # compile, then shard, so that no collective is recomputed or compiled.
 
 
-def shard(model: Any, mesh: DeviceMesh, args: Namespace) -> None:
-    dtype, blocks = DTYPES[args.precision], list(model.blocks)
+def shard(
+    model: Any,
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    deferred: bool = False,
+    recompute: bool = False,
+    compiled: bool = False,
+    offload: bool = False,
+) -> None:
+    blocks = list(model.blocks)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
-    if args.cpu_offload:
+    if offload:
         options["offload_policy"] = CPUOffloadPolicy(mesh.device_type != "cpu")
     for block in blocks:
-        if args.activation_checkpointing == "full":
+        if recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if args.compile:
+        if compiled:
             block.forward = torch.compile(block.forward)
         # Backward starts with the last block, so freeing it would gain nothing.
-        reshard = args.accumulate == "sharded" and block is not blocks[-1]
+        reshard = not deferred and block is not blocks[-1]
         fully_shard(block, reshard_after_forward=reshard, **options)
     fully_shard(model, reshard_after_forward=False, **options)
 
 
 @torch.no_grad()
-def initialise(model: Any, device: torch.device, args: Namespace) -> None:
-    model.to_empty(device="cpu" if args.cpu_offload else device)
-    generator = torch.Generator(device).manual_seed(args.seed)
+def initialise(model: Any, seed: int, device: torch.device, offload: bool) -> None:
+    model.to_empty(device="cpu" if offload else device)
+    generator = torch.Generator(device).manual_seed(seed)
     for name, weight in model.named_parameters():
         whole = model.initial_weight(name, generator)
         mesh, placements = weight.device_mesh, weight.placements
@@ -118,19 +129,13 @@ def initialise(model: Any, device: torch.device, args: Namespace) -> None:
 
 with torch.device("meta"):
     model: Any = Llama(shape)
-sizes = args.replicas, dist.get_world_size() // args.replicas
-mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
-shard(model, mesh if args.replicas > 1 else mesh["shard"], args)
-initialise(model, device, args)
+deferred = args.accumulate == "deferred"
+memory = args.activation_checkpointing == "full", args.compile, args.cpu_offload
+shard(model, mesh, start.DTYPES[args.precision], deferred, *memory)
+initialise(model, args.seed, device, args.cpu_offload)
 
 args.lr = args.lr or 0.4 / shape.width
-matrices = [weight for weight in model.parameters() if weight.ndim > 1]
-norms = [weight for weight in model.parameters() if weight.ndim == 1]
-optimizer = torch.optim.AdamW(
-    [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}],
-    betas=(0.9, 0.95),
-    fused=True,
-)
+optimizer = start.make_adamw(model, args.weight_decay)
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
 show(f"{shape.parameters:,} parameters: {shape.depth} blocks of width {shape.width}")
@@ -149,19 +154,27 @@ def summed_loss(model: Llama, batch: MicroBatch) -> torch.Tensor:
     return model(batch.inputs, batch.targets)  # it takes large logits in chunks
 
 
-def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
-    loss = torch.zeros((), device=device)
+def train_step(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    batches: list[MicroBatch],
+    tokens: int,
+    clip: float = 1.0,
+    deferred: bool = False,
+) -> tuple[float, float]:
+    loss = torch.zeros((), device=batches[0].inputs.device)
     for batch in batches:
         last = batch is batches[-1]
         model.set_requires_all_reduce(last)  # replicas add up once a step
-        if args.accumulate == "deferred":
+        if deferred:
             model.set_requires_gradient_sync(last)
             model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
     scaler.unscale_(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -172,33 +185,46 @@ def train_step(batches: list[MicroBatch], tokens: int) -> tuple[float, float]:
 # %%
 # Train
 # -----
-# A step's rows, learning rate and random numbers follow from its number, which is why a
-# resume is exact. Every rank runs the same number of micro-batches, as each one takes
-# part in collectives: a rank that is short of rows gets masked ones.
+# A step's samples, learning rate and dropout follow from its number, so a resume is
+# exact. Each micro-batch takes part in collectives, so every rank runs as many.
 
 
 def evaluate() -> float:
-    return held_out_loss(model, summed_loss, held_out, args.micro_batch, device)
+    return validation_loss(model, summed_loss, validation, args.micro_batch, device)
 
 
-with Checkpoints(run, model, optimizer, scaler) as checkpoints:
-    done = checkpoints.resume()
-    metrics = Metrics(run, model, done, evaluate)
-    for step in range(done + 1, args.steps + 1):
+def run_steps(done: int, steps: int, seed: int) -> None:
+    metrics = Metrics(run, done, steps)
+    if not done:
+        metrics.log(0, eval_loss=evaluate())
+    for step in range(done + 1, steps + 1):
         started = time.perf_counter()
-        seed_step(args.seed, step, device)
-        lr = learning_rate(step, args.steps, args.lr)
+        start.seed_step(seed, step, device)
+        lr = schedule.learning_rate(step, steps, args.lr, args.warmup, args.schedule)
         for group in optimizer.param_groups:
             group["lr"] = lr
-        rows = rows_of_step(step, len(train), args.global_batch, args.seed)
-        batches = train.micro_batches(rows, args.micro_batch, device)
-        loss, norm = train_step(batches, train.count_targets(rows))  # waits for the GPU
-        speed = train.count_inputs(rows) / (time.perf_counter() - started)
+        samples = schedule.samples_of_step(step, len(train), args.global_batch, seed)
+        batches = train.micro_batches(samples, args.micro_batch, device)
+        work = batches, train.count_targets(samples), args.clip, deferred
+        loss, norm = train_step(model, optimizer, scaler, *work)  # waits for the GPU
+        speed = train.count_inputs(samples) / (time.perf_counter() - started)
+        values = {"loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_s": speed}
+        mfu = utilisation(speed * flops, device, args.precision)
+        due = schedule.is_due(step, args.eval_every, steps)
+        eval_loss = evaluate() if due else None
+        metrics.log(step, **values, mfu=mfu, eval_loss=eval_loss)
+        checkpoints.after_step(step, eval_loss)  # after SIGTERM, it saves and exits
+    metrics.close()
 
-        eval_loss = evaluate() if is_due(step, args.eval_every, args.steps) else None
-        metrics.record(step, loss, norm, lr, speed, eval_loss)
-        checkpoints.after_step(step)  # saves when due; after SIGTERM, saves and exits
-metrics.plot()
+
+flops = flops_per_token(model, args.seq_len)
+state = {"model": model, "optimizer": optimizer, "scaler": scaler}
+keeping = args.save_every, args.keep, args.keep_best
+with Checkpoints(run, state, *keeping) as checkpoints:
+    if args.export_step:
+        checkpoints.load(args.export_step)
+    else:
+        run_steps(checkpoints.resume(args.steps), args.steps, args.seed)
 
 # %%
 # Guessing bytes at random would cost ln 257, or 5.5 nats.
@@ -206,11 +232,11 @@ metrics.plot()
 # Export and sample
 # -----------------
 # The export streams through rank 0, a few megabytes at a time. The sample carries on
-# the held-out text in brackets. A model this small learns spelling before sense.
+# the validation text in brackets. A model this small learns spelling before sense.
 
-export_model(model, args.out / "model", asdict(shape), tokenizer)
-show(f"weights, metrics and checkpoints are in {args.out}\n")
-show(sample_text(model, codec, held_out, count=160, device=device))
+export_model(model, run.out / "model", asdict(shape), tokenizer)
+show(f"weights, metrics and checkpoints are in {run.out}\n")
+show(sample_text(model, codec, validation, count=160, device=device))
 
 dist.destroy_process_group()
 

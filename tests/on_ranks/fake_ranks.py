@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fsdp2_cookbook.kit.flags import settings_parser
 from fsdp2_cookbook.kit.hf.loading import read_own_rows
 from fsdp2_cookbook.kit.hf.loss import SummedLoss
 from fsdp2_cookbook.kit.hf.source import Source, build_on_meta, tensors_of
@@ -23,19 +22,18 @@ RANKS, device = 64, torch.device("cpu")
 dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
 mesh = init_device_mesh("cpu", (RANKS,))
 recipe = definitions_of(name)
-args = settings_parser("", "").parse_args(["--precision=fp32"])
 rows = Rows(np.arange(100 * 8 + 1) % 256, 8)
 arguments = rows.micro_batches(range(100), 1, device), 800
 
 if name == "pretrain":
     with torch.device("meta"):
         model = Llama(shape_of_size(100_000, 257))
-    recipe["shard"](model, mesh, args)
-    recipe["initialise"](model, device, args)
+    recipe["shard"](model, mesh, torch.float32)
+    recipe["initialise"](model, 0, device, False)
 elif name == "finetune":
     source = Source(Path(folder), False, tensors_of(Path(folder, "model.safetensors")))
     model = build_on_meta(source)
-    recipe["shard"](model, mesh, args)
+    recipe["shard"](model, mesh, torch.float32)
     read_own_rows(model.to_empty(device=device), source)
     SummedLoss(model)
 else:
@@ -46,9 +44,12 @@ else:
 
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 scaler = torch.amp.GradScaler("cpu", enabled=False)
-recipe.update(model=model, optimizer=optimizer, scaler=scaler, device=device)
-recipe.update(rank=rank, ranks=RANKS, args=args)
-recipe["train_step"](*arguments)
+if name == "minimal_training":
+    recipe.update(model=model, optimizer=optimizer, device=device)
+    recipe.update(rank=rank, ranks=RANKS)
+    recipe["train_step"](*arguments)
+else:
+    recipe["train_step"](model, optimizer, scaler, *arguments)
 
 for key, weight in model.named_parameters():
     chunks = torch.empty(weight.shape).chunk(RANKS)

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 
 from fsdp2_cookbook.kit.checks import assert_same, gradients_of
-from fsdp2_cookbook.kit.flags import settings_parser
 from fsdp2_cookbook.kit.hf.export import export_pretrained
 from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
 from fsdp2_cookbook.kit.hf.loss import add_summed_loss
@@ -30,7 +29,6 @@ torch.use_deterministic_algorithms(True, warn_only=True)
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))
 finetune = definitions_of("finetune")
-args = settings_parser("", "").parse_args(["--precision=fp32"])
 chunked_loss.FEW_LOGITS, export.PIECE_VALUES = 700, 1000  # as for a real model
 rows = Rows(np.random.default_rng(0).integers(256, size=ranks * 12 + 1), 12)
 
@@ -43,7 +41,7 @@ def pretrained(folder):
 def check(folder):
     source = open_source(str(folder))
     model = build_on_meta(source)
-    finetune["shard"](model, mesh, args)
+    finetune["shard"](model, mesh, torch.float32)
     load_pretrained(model, source, device)
     assert len(blocks_of(model)) == 2
     add_summed_loss(model, device)

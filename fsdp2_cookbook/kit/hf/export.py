@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor
 
 from ..ranks import show
-from ..run.export import LARGEST_FILE, export_tensors, gathered
+from ..run.export import LARGEST_FILE, export_tensors
+from ..run.shards import gathered
 from .conversions import as_stored, needs_conversion
 from .loading import stored_keys, tied_names, unused_keys
 from .lora import base_state, merged_weight

@@ -13,8 +13,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..ranks import from_every_rank, leads_node, node_index, on_some_ranks, show
-from ..run.export import my_part
+from ..nodes import node_index
+from ..ranks import from_every_rank, leads_node, on_some_ranks, show
+from ..run.shards import my_part
 from .conversions import needs_conversion
 from .lora import base_state
 from .source import Source

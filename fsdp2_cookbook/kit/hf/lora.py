@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
-from ..run.export import export_state, gathered, my_part
+from ..packages import check_packages
+from ..run.export import export_state
+from ..run.shards import gathered, my_part
 from .source import Source
 
 
@@ -16,6 +18,7 @@ def add_lora(
     model: Any, blocks: list[Any], rank: int, source: Source, bf16: bool
 ) -> None:
     """Freeze a model on the meta device, and adapt each linear layer of its blocks."""
+    check_packages(["peft>=0.22"], "--lora-rank")
     from peft import LoraConfig, inject_adapter_in_model
 
     inside = {module for block in blocks for module in block.modules()}

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import UserError, explaining
 from ..hub import find_model
-from ..ranks import once_per_node
+from ..nodes import once_per_node
 from ..run.export import SAFETENSORS_DTYPES
 from ..text.tokens import Codec
 from .conversions import note_conversions

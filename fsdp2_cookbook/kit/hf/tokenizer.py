@@ -10,8 +10,8 @@ from typing import Any
 
 from ..errors import UserError, explaining
 from ..hub import download_files
-from ..launch import check_packages
-from ..ranks import once_per_node
+from ..nodes import once_per_node
+from ..packages import check_packages
 from ..text.documents import Dialogue
 from ..text.tokens import CONTEXT, Codec
 

@@ -1,10 +1,11 @@
 """Resumes a run, saves it in the background, and stops it when it is told to."""
 
+import shlex
 import shutil
 import signal
 import sys
 import threading
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -14,80 +15,113 @@ import torch.distributed.checkpoint as dcp
 from ..errors import UserError, in_brief
 from ..guard import long_wait
 from ..launch import catch_stop_signals
-from ..ranks import from_every_rank, on_first_rank, show, wait_for_ranks
-from .checkpoint_files import (
-    checkpoint_folder,
-    commit_checkpoint,
-    my_checksums,
-    newest_sound_step,
-    partial_folder,
-    restart_from,
-)
+from ..ranks import from_every_rank, group_without_timeout, on_first_rank, show
+from . import checkpoint_files as files
+from .durable import checksum_of, flush_to_disk
 from .folder import Run
-from .schedule import is_due, schedule_change
+from .metrics import logged_lines
+from .schedule import is_due
 from .state import TrainingState
 
 
 class Checkpoints:
-    """A ``with`` block around the training loop. It ends once the last save has."""
+    """A ``with`` block around the training loop. It ends once the last save has.
+
+    ``state`` names all that a resume needs: see ``TrainingState``. ``keep`` and
+    ``keep_best`` stay as they were before a resume, unless they are given.
+    """
 
     def __init__(
         self,
         run: Run,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler,
+        state: dict[str, Any],
+        every: int = 1000,
+        keep: int | None = None,
+        keep_best: bool | None = None,
+        frozen_in_source: bool = False,
     ) -> None:
-        self.run, self.state = run, TrainingState(model, optimizer, scaler)
-        # On the default group, the writer's collectives would mix with training's.
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        self.run, self.every = run, every
+        self.state = TrainingState(state, frozen_in_source)
+        before = run.earlier.get("settings", {})
+        self.keep = keep or before.get("keep", 2)
+        self.keep_best = before.get("keep_best") if keep_best is None else keep_best
+        run.settings.update(keep=self.keep, keep_best=bool(self.keep_best))
+        self.group = group_without_timeout()  # the writer's, apart from training's
         self.writer: threading.Thread | None = None
         self.signals: list[int] = []
+        self.step = self.saved_step = 0
+        self.eval_losses: dict[int, float] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if error is None:
+            self.save(self.step)
             self.finish_saving()
             self.state.host_copies.clear()
         elif isinstance(error, UserError):  # such as a loss that is not finite
             self.wait_for_writer()
 
-    def resume(self) -> int:
-        """Load the newest sound checkpoint, if any. Return the steps that are done."""
-        run, args = self.run, self.run.args
-        if step := newest_sound_step(run):
-            if step > args.steps:
-                raise UserError(
-                    f"{args.out} is at step {step}, past --steps {args.steps}. "
-                    "Raise --steps, or name a new --out."
-                )
-            with long_wait():
-                self.state.load(checkpoint_folder(run, step), self.group)
-            left = args.steps - step
-            show(f"resumed from {checkpoint_folder(run, step)}: {left} step(s) left")
-            before = run.earlier["settings"]
-            if before["precision"] != args.precision:
-                show(f"--precision changes from {before['precision']}")
-            if left and (before["steps"], before["lr"]) != (args.steps, args.lr):
-                show(schedule_change(step, before, vars(args)))
-        on_first_rank(lambda: restart_from(run, step))
+    def resume(self, steps: int | None = None) -> int:
+        """Load the newest valid checkpoint, if any. Return the steps that are done."""
+        run, step = self.run, files.newest_valid_step(self.run)
+        if steps is not None and step > steps:
+            cause = f"{run.out} is at step {step}, past --steps {steps}"
+            raise UserError(f"{cause}. Raise --steps, or name a new --out.")
+        if step:
+            self.state.load(folder := files.checkpoint_folder(run, step), self.group)
+            left = "" if steps is None else f": {steps - step} step(s) left"
+            show(f"resumed from {folder}{left}")
+            for name, before in run.earlier["settings"].items():
+                now = run.settings.get(name, before)
+                if str(now) != str(before) and (now or before) and name != "out":
+                    show(f"--{name.replace('_', '-')} changes from {before} to {now}")
+        on_first_rank(lambda: files.restart_from(run, step))
+        if self.keep_best:
+            self.eval_losses = on_first_rank(self.losses_on_disk)
         self.signals = catch_stop_signals()
+        self.step = self.saved_step = step
         return step
 
-    def after_step(self, step: int) -> None:
-        args, stop = self.run.args, self.agree()
+    def load(self, wanted: str) -> None:
+        """Load the checkpoint of a step or the "best" one, and change no file."""
+        choices = {
+            str(n): n for n in on_first_rank(lambda: files.saved_steps(self.run))
+        }
+        if losses := on_first_rank(self.losses_on_disk):
+            choices["best"] = min(losses, key=losses.__getitem__)
+        step = choices.get(wanted.lstrip("0"))
+        if not step or not files.is_valid(self.run, step):
+            cause = f"{self.run.out} has no valid checkpoint for --export-step {wanted}"
+            raise UserError(f"{cause}. It has: {', '.join(choices) or 'none'}")
+        self.state.load(folder := files.checkpoint_folder(self.run, step), self.group)
+        show(f"loaded {folder}")
+
+    def losses_on_disk(self) -> dict[int, float]:
+        saved, lines = set(files.saved_steps(self.run)), logged_lines(self.run.out)
+        found = (line for line, _ in lines if line["step"] in saved)
+        return {one["step"]: one["eval_loss"] for one in found if "eval_loss" in one}
+
+    def after_step(self, step: int, eval_loss: float | None = None) -> None:
+        """Save if that is due. After a stop signal to any rank, save and exit."""
+        self.step, stop = step, self.agree()
+        due = is_due(step, self.every, 0)
+        if self.keep_best and eval_loss is not None:
+            due |= all(eval_loss < loss for loss in self.eval_losses.values())
         if stop:
             show(f"{signal.Signals(stop).name}: saving step {step}")
-        if stop or is_due(step, args.save_every, args.steps):
-            self.save(step)
+        if stop or due:
+            self.save(step, eval_loss)
         if stop:
             self.finish_saving()
-            show(f"stopped at step {step}. To resume, run again with --out {args.out}")
-            wait_for_ranks()
+            show(f"stopped at step {step}. To resume, {self.advice()}")
+            dist.all_reduce(torch.zeros(1, device="cpu"))  # so that rank 0 has printed
             dist.destroy_process_group()
             sys.exit(128 + stop)
+
+    def advice(self) -> str:
+        return f"run again with --out {shlex.quote(str(self.run.out))}"
 
     def agree(self) -> int:
         """Raise any rank's problem on all, and return any rank's signal."""
@@ -98,19 +132,19 @@ class Checkpoints:
         if failed:
             self.wait_for_writer()
             problem = next(filter(None, from_every_rank(self.run.problem)))
-            raise UserError(
-                f"{problem}. Earlier checkpoints are intact: mend that, then run again "
-                f"with --out {self.run.args.out}"
-            )
+            intact = "Earlier checkpoints are intact: fix that"
+            raise UserError(f"{problem}. {intact}, then {self.advice()}")
         return stop
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, eval_loss: float | None = None) -> None:
         """Training waits only for the copy to the host, and for the save before."""
+        if step == self.saved_step:
+            return
         self.finish_saving()
-        copy = self.state.on_host(self.state.live(step))
-        self.writer = threading.Thread(
-            target=self.write, args=(step, copy), daemon=True
-        )
+        if self.keep_best and eval_loss is not None:
+            self.eval_losses[step] = eval_loss
+        self.saved_step, copy = step, self.state.on_host(self.state.live(step))
+        self.writer = threading.Thread(target=self.write, args=[copy], daemon=True)
         self.writer.start()
 
     def finish_saving(self) -> None:
@@ -122,39 +156,45 @@ class Checkpoints:
             with long_wait():
                 self.writer.join()
 
-    def write(self, step: int, state: dict[str, Any]) -> None:
-        run, partial = self.run, partial_folder(self.run, step)
+    def write(self, state: dict[str, Any]) -> None:
+        partial, rank = files.partial_folder(self.run, state["step"]), dist.get_rank()
         checksums: dict[str, str] | None = None
         everyones: list[Any] = [None] * dist.get_world_size()
-        try:
-            # Copying ahead would make this thread start CUDA, on the wrong GPU.
-            files = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-            dcp.save(state, storage_writer=files, process_group=self.group)
-            checksums = my_checksums(partial)
+        try:  # copying ahead would make this thread start CUDA, on the wrong GPU
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+            dcp.save(state, storage_writer=writer, process_group=self.group)
+            mine = [*partial.glob(f"__{rank}_*"), partial / ".metadata"]
+            checksums = {p.name: checksum_of(p) for p in (mine[:-1] if rank else mine)}
         except (Exception, dcp.CheckpointException) as error:
-            self.note_failure(step, error)
+            self.note_failure(error)
         try:
             dist.all_gather_object(everyones, checksums, self.group)
-            if dist.get_rank() == 0 and None not in everyones:
-                merged = {name: one[name] for one in everyones for name in one}
-                commit_checkpoint(run, step, merged)
+            if rank == 0 and None not in everyones:
+                self.commit({name: one[name] for one in everyones for name in one})
         except Exception as error:
-            self.note_failure(step, error)
-        if dist.get_rank() == 0:
+            self.note_failure(error)
+        if rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
         try:  # so that no rank waits for a slow disk in a collective with a timeout
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self.group)
         except RuntimeError as error:
-            self.note_failure(step, error)
+            self.note_failure(error)
 
-    def note_failure(self, step: int, error: BaseException) -> None:
+    def commit(self, checksums: dict[str, str]) -> None:
+        """Give a written checkpoint its name, and only then let older ones go."""
+        for path in self.run.out.glob("metrics.jsonl"):
+            flush_to_disk(path)
+        files.commit_checkpoint(self.run, self.saved_step, checksums)
+        best = min(self.eval_losses, key=self.eval_losses.__getitem__, default=None)
+        for old in set(files.saved_steps(self.run)[: -self.keep]) - {best}:
+            files.remove_checkpoint(self.run, old)
+
+    def note_failure(self, error: BaseException) -> None:
         if isinstance(error, dcp.CheckpointException):
             error, _ = next(iter(error.failures.values()))
         cause = in_brief(error)
-        try:  # torch.save reports a full disk as an "unexpected pos"
-            if shutil.disk_usage(self.run.args.out).free < 1 << 20:
+        with suppress(OSError):  # torch.save reports a full disk as an "unexpected pos"
+            if shutil.disk_usage(self.run.out).free < 1 << 20:
                 cause = "the disk is full"
-        except OSError as other:
-            cause = str(other)
-        folder = checkpoint_folder(self.run, step)
+        folder = files.checkpoint_folder(self.run, self.saved_step)
         self.run.problem = self.run.problem or f"could not save {folder}: {cause}"

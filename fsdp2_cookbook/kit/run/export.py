@@ -4,6 +4,7 @@ safetensors' own writer needs all of a file's tensors in memory at once.
 """
 
 import json
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from ..errors import UserError
+from ..errors import UserError, in_brief
 from ..ranks import on_some_ranks, wait_for_ranks
-from .durable import replace_folder
+from .publish import publish, staging_folder
+from .shards import my_part, row_placements
 
 LARGEST_FILE = 5_000_000_000
 PIECE_VALUES = 1 << 22
@@ -34,18 +36,19 @@ SAFETENSORS_DTYPES = {
 }
 
 
-def gathered(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def my_part(target: Tensor) -> tuple[Tensor, Any]:
-    """What this rank stores of a tensor, and the index of that in the whole."""
-    if not isinstance(target, DTensor):
-        return target, ...
-    mesh, local = target.device_mesh, target.to_local()
-    each = -(-len(target) // mesh.size(mesh.ndim - 1))  # as torch.chunk splits
-    first = each * mesh.get_local_rank(mesh.ndim - 1)
-    return local, slice(first, first + len(local))
+def in_row_shards(name: str, tensor: Tensor) -> Tensor:
+    """Any placement as the one whose shards are consecutive bytes of the file."""
+    if not isinstance(tensor, DTensor) or tensor.placements == row_placements(tensor):
+        return tensor
+    try:
+        copies = [Replicate()] * tensor.device_mesh.ndim
+        whole = tensor.detach().redistribute(placements=copies)
+        if not tensor.ndim:
+            return whole.to_local()
+        return whole.redistribute(placements=row_placements(tensor))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        layout = f"its placements {tensor.placements} cannot be gathered"
+        raise UserError(f"cannot export {name}: {layout}: {in_brief(error)}") from error
 
 
 def pieces_on_first_rank(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -54,7 +57,7 @@ def pieces_on_first_rank(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh.mesh
         owners = mesh.view(-1, mesh.size(-1))[0].tolist()  # the first replica
-        each = -(-len(tensor) // len(owners)) * tensor.shape[1:].numel()
+        each = math.ceil(len(tensor) / len(owners)) * tensor.shape[1:].numel()
     mine = my_part(tensor)[0].detach().flatten()
     for place, owner in enumerate(owners):
         size = min(each, tensor.numel() - place * each) if rank in (0, owner) else 0
@@ -74,6 +77,9 @@ def pieces_on_first_rank(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]
 def start_file(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
     """Write the header, and return where each tensor's bytes belong."""
     codes = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
+    for name, tensor in layout.items():
+        if tensor.dtype not in codes:
+            raise UserError(f"cannot export {name}: it is of dtype {tensor.dtype}")
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # The widest dtype comes first, which keeps every tensor aligned.
@@ -104,7 +110,7 @@ def start_files(
         size += tensor.nbytes
     places: dict[str, tuple[Path, int]] = {}
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder.mkdir(parents=True)
     for number, part in enumerate(parts, 1):
         suffix = f"-{number:05}-of-{len(parts):05}" if len(parts) > 1 else ""
         path = folder / f"{stem}{suffix}.safetensors"
@@ -132,12 +138,13 @@ def export_tensors(
 
     ``layout`` holds a meta tensor for each, of the shape and dtype to be stored.
     """
-    partial, writes = folder.with_suffix(".partial"), dist.get_rank() == 0
+    partial, writes = staging_folder(folder), dist.get_rank() == 0
     places = on_some_ranks(writes, lambda: start_files(partial, layout, largest, stem))
     failure: OSError | None = None
     for name, tensor in tensors:
         assert tensor.shape == layout[name].shape, name
         path, start = places.pop(name) if places else (folder, 0)
+        tensor = in_row_shards(name, tensor)
         for piece in pieces_on_first_rank(tensor, layout[name].dtype):
             try:
                 with path.open("r+b") as file:
@@ -148,20 +155,12 @@ def export_tensors(
         wait_for_ranks()  # or GPU ranks would queue gathers until those time out
     assert not places, f"never written: {sorted(places)}"
 
-    def finish() -> None:
-        try:
-            if failure:
-                raise failure
-            add_files(partial)
-            replace_folder(partial, folder)
-        except Exception as error:  # tokenizers raises its own kind on a full disk
-            shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
-                f"could not export {folder}: {error}. Mend that, then run again with "
-                "the same --out: no step is lost."
-            ) from error
+    def finish(staged: Path) -> None:
+        if failure:
+            raise failure
+        add_files(staged)
 
-    on_some_ranks(writes, finish)
+    on_some_ranks(writes, lambda: publish(folder, finish))
 
 
 def export_state(

@@ -5,9 +5,7 @@ import itertools
 import json
 import platform
 import sys
-from argparse import Namespace
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,47 +18,37 @@ from .durable import write_json
 from .lock import LOCK_NAME, lock_folder, refuse_unless_shared
 
 RUN_FORMAT = 1
-HARMLESS_FILES = {".DS_Store", "lost+found"}
-EARLY_FILES = {LOCK_NAME, "tokens", "run.json.partial"}  # written before run.json
+CPU = torch.device("cpu")
 
 
 class Run:
-    """Every rank has one. Only rank 0 writes."""
+    """Every rank has one, and only rank 0 writes. ``settings`` are only recorded."""
 
-    def __init__(self, pipeline: str, args: Namespace, device: torch.device) -> None:
-        self.args, self.device = args, device
-        args.out, self.mark, self.earlier = on_first_rank(
-            lambda: claim_folder(args.out, pipeline)
-        )
-        self.out = args.out
-        others = dist.get_rank() > 0
-        on_some_ranks(others, lambda: refuse_unless_shared(args.out, self.mark))
+    def __init__(
+        self,
+        out: Path | None,
+        fixed: dict[str, object],
+        settings: dict[str, Any] | None = None,
+        device: torch.device = CPU,
+    ) -> None:
+        name = str(fixed.get("the pipeline", "run"))
+        self.out, self.mark, self.earlier = on_first_rank(lambda: claim(out, name))
+        on_some_ranks(True, lambda: refuse_unless_shared(self.out, self.mark))
+        self.id = self.earlier.get("id", self.mark)  # the mark is new at each launch
+        self.settings, self.device = settings or {}, device
         self.fixed: dict[str, object] = {}
         self.problem: str | None = None  # met by this rank; all stop after the step
-        self.fix({"the pipeline": pipeline})
-        self.fix(
-            {
-                "--global-batch": args.global_batch,
-                "--seq-len": args.seq_len,
-                "--seed": args.seed,
-                "held-out data": "--eval-data" if args.eval_data else "part of --data",
-            }
-        )
+        self.require_unchanged(fixed)
 
-    def fix(self, facts: dict[str, object]) -> None:
+    def require_unchanged(self, facts: dict[str, object]) -> None:
         """Note what decides the result, and refuse if the folder's run had another."""
-        self.fixed |= facts
-        before = self.earlier.get("fixed", {})
-        changes = [
-            f"{name} was {before[name]}, and is now {value}"
-            for name, value in facts.items()
-            if before.get(name, value) != value
-        ]
-        if changes:
-            raise UserError(
-                f"cannot resume {self.args.out}: {'; '.join(changes)}. "
-                "Change that back, or name a new --out."
-            )
+        self.fixed |= json.loads(json.dumps(facts, default=str))
+        for name, before in self.earlier.get("fixed", {}).items():
+            if (now := self.fixed.get(name, before)) != before:
+                raise UserError(
+                    f"cannot resume {self.out}: {name} was {before}, and is now {now}. "
+                    "Change that back, or name a new --out."
+                )
 
     @property
     def fingerprint(self) -> str:
@@ -69,91 +57,70 @@ class Run:
         return self.earlier.get("fingerprint") or hashlib.sha256(facts).hexdigest()
 
     def describe(self, saved_step: int) -> None:
-        write_json(
-            self.args.out / "run.json",
-            {
-                "format_version": RUN_FORMAT,
-                "last_saved_step": saved_step,
-                "fingerprint": self.fingerprint,
-                "fixed": self.fixed,
-                "settings": vars(self.args),
-                **describe_machine(self.args, self.device),
-            },
-        )
+        kind, ranks = self.device.type, dist.get_world_size()
+        name = platform.machine()
+        if kind != "cpu":
+            name = torch.get_device_module(kind).get_device_name(self.device)
+        loaded = [one for one in ("torch", "transformers") if one in sys.modules]
+        versions = {one: sys.modules[one].__version__ for one in loaded}
+        description = {
+            "format_version": RUN_FORMAT,
+            "id": self.id,
+            "last_saved_step": saved_step,
+            "fingerprint": self.fingerprint,
+            "fixed": self.fixed,
+            "settings": self.settings | {"out": self.out},
+            "versions": {"python": platform.python_version(), **versions},
+            "hardware": {"device": kind, "name": name, "ranks": ranks},
+        }
+        write_json(self.out / "run.json", description)
 
 
-def describe_machine(args: Namespace, device: torch.device) -> dict[str, object]:
-    versions = {"python": platform.python_version(), "torch": torch.__version__}
-    if hasattr(args, "model"):
-        versions["transformers"] = metadata.version("transformers")
-    name = platform.machine()
-    if device.type != "cpu":
-        name = torch.get_device_module(device).get_device_name(device)
-    hardware = {"device": device.type, "name": name, "ranks": dist.get_world_size()}
-    return {"versions": versions, "hardware": hardware}
-
-
-def claim_folder(out: Path | None, pipeline: str) -> tuple[Path, str, dict[str, Any]]:
+def claim(out: Path | None, name: str) -> tuple[Path, str, dict[str, Any]]:
     """The folder, its lock's mark, and its ``run.json`` if it has work to keep."""
-    is_new = out is None or not out.exists()
-    out = out or new_numbered_folder(Path("runs"), pipeline)
-    if out.exists() and not out.is_dir():
-        raise UserError(f"--out {out} is a file, not a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    read_description(out)  # before the lock puts a file in someone else's folder
-    mark, earlier = lock_folder(out), read_description(out)
-    if is_new:
-        remove_if_unused_on_error(out)
-    work = [*out.glob("checkpoints/step-????????"), *out.glob("model")]
+    numbered = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+    for folder in [Path(out).expanduser()] if out else numbered:
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            remove_if_unused_on_error(folder)
+            break
+    if not folder.is_dir():
+        raise UserError(f"--out {folder} is a file, not a folder")
+    read_description(folder)  # before the lock puts a file in someone else's folder
+    mark, earlier = lock_folder(folder), read_description(folder)
+    work = [*folder.glob("checkpoints/step-????????"), *folder.glob("model/*")]
     if earlier and not earlier["last_saved_step"] and not work:
-        show(f"the earlier run in {out} saved nothing, so this one starts at step 1")
+        show(f"the earlier run in {folder} saved nothing, so this one starts at step 1")
         earlier = {}
-    return out, mark, earlier
+    return folder, mark, earlier
 
 
 def read_description(out: Path) -> dict[str, Any]:
-    names = {path.name for path in out.iterdir()} - HARMLESS_FILES
+    names = {path.name for path in out.iterdir()} - {".DS_Store", "lost+found"}
     if "run.json" not in names:
-        if foreign := names - (EARLY_FILES if LOCK_NAME in names else set()):
-            raise UserError(
-                f"--out {out} is not empty, and has no run.json to resume from: it "
-                f"holds {min(foreign)}. Name a new folder."
-            )
+        early = {LOCK_NAME, "tokens", ".run.json.partial"} if LOCK_NAME in names else ()
+        if foreign := names.difference(early):
+            cause = "is not empty, and has no run.json to resume from: it holds"
+            raise UserError(f"--out {out} {cause} {min(foreign)}. Name a new folder.")
         return {}
-    try:
-        description = json.loads((out / "run.json").read_bytes())
-        refuse_newer_format(out / "run.json", description["format_version"])
+    with suppress(ValueError, KeyError, TypeError):
+        description = read_versioned(out / "run.json")
         kinds = {"last_saved_step": int, "fixed": dict, "settings": dict}
         if all(isinstance(description[key], kind) for key, kind in kinds.items()):
             return description
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UserError(
-        f"{out / 'run.json'} is damaged, or another program's. Name a new --out."
-    )
+    raise UserError(f"{out}/run.json is damaged, or not ours. Name a new --out.")
 
 
-def refuse_newer_format(path: Path, version: int) -> None:
-    if version > RUN_FORMAT:
-        raise UserError(
-            f"{path} is of format {version}, and this script reads up to {RUN_FORMAT}. "
-            "Use the newer script that wrote it."
-        )
-
-
-def new_numbered_folder(parent: Path, name: str) -> Path:
-    parent.mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        with suppress(FileExistsError):
-            (folder := parent / f"{name}-{number}").mkdir()
-            break
-    return folder
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = json.loads(path.read_bytes())
+    if (version := content["format_version"]) > RUN_FORMAT:
+        cause = f"is of format {version}, and this script reads up to {RUN_FORMAT}"
+        raise UserError(f"{path} {cause}. Use the newer script that wrote it.")
+    return content
 
 
 def remove_if_unused_on_error(out: Path) -> None:
-    report = sys.excepthook
-
-    def tidy_and_report(*error: Any) -> None:
+    def tidy_and_report(*error: Any, report: Any = sys.excepthook) -> None:
         with suppress(OSError):
             (out / "tokens").rmdir()
         with suppress(OSError):

@@ -15,19 +15,17 @@ LOCK_NAME = ".run-lock"
 
 def lock_folder(folder: Path) -> str:
     """Hold the lock until this process ends, in whatever way. Return a new mark."""
-    descriptor = os.open(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + 5  # the ranks of a killed run take a moment to end
-    while True:
+    file = (folder / LOCK_NAME).open("a+b", buffering=0)
+    os.register_at_fork(after_in_child=file.close)  # a loader's workers may outlive us
+    for tries_left in range(50, -1, -1):  # a killed run's ranks take a moment to end
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
         except BlockingIOError:
-            if time.monotonic() > deadline:
-                holder = os.read(descriptor, 200).decode(errors="replace")
-                raise UserError(
-                    f"--out {folder} is in use by another run "
-                    f"({holder.partition(chr(10))[0]}). End it, or name another folder."
-                ) from None
+            if not tries_left:
+                holder = (folder / LOCK_NAME).read_text().partition("\n")[0]
+                cause = f"--out {folder} is in use by another run ({holder})"
+                raise UserError(f"{cause}. End it, or name another folder.") from None
             time.sleep(0.1)
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
@@ -35,18 +33,17 @@ def lock_folder(folder: Path) -> str:
             print(f"warning: {folder} has no file locks to keep a second run out")
             break
     mark = secrets.token_hex(8)
-    text = f"process {os.getpid()} on {os.uname().nodename}\n{mark}\n".encode()
     try:
-        os.ftruncate(descriptor, os.write(descriptor, text))
-        os.fsync(descriptor)
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {os.uname().nodename}\n{mark}\n".encode())
+        os.fsync(file)
     except OSError as error:
         raise UserError(f"could not write to {folder}: {error.strerror}") from error
     return mark
 
 
 def refuse_unless_shared(folder: Path, mark: str) -> None:
-    deadline = time.monotonic() + 10  # a network file system shows new files late
-    while time.monotonic() < deadline:
+    for _ in range(100):  # a network file system shows new files late
         with suppress(OSError):
             os.listdir(folder)  # which makes NFS ask the server again
             if mark.encode() in (folder / LOCK_NAME).read_bytes():

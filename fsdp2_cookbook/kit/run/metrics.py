@@ -1,140 +1,131 @@
-"""Writes ``metrics.jsonl`` as a run goes, and draws ``loss.png`` from it."""
+"""Writes ``metrics.jsonl`` as a run goes, shows progress, and draws ``loss.png``."""
 
 import json
 import math
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from matplotlib.figure import Figure
 
-from ..errors import UserError
-from ..plots import figure
-from ..ranks import on_first_rank, show
-from .durable import write_whole
+from ..errors import UserError, in_brief
+from ..ranks import on_some_ranks, show
 from .folder import Run
-from .mfu import flops_per_token, peak_flops
 from .progress import Progress
+from .trackers import Tracker, start_trackers
 
 
 def peak_memory(device: torch.device) -> int:
     """The most that any rank has held: GPU tensors, or a CPU rank's resident size."""
-    if device.type == "cpu":
-        unit = 1 if sys.platform == "darwin" else 1024
-        mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    else:
+    unit = 1 if sys.platform == "darwin" else 1024
+    mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if device.type != "cpu":
         mine = torch.accelerator.max_memory_allocated()
-    most = torch.tensor(mine, device=device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
+    dist.all_reduce(most := torch.tensor(mine, device=device), dist.ReduceOp.MAX)
     return int(most)
 
 
-def read_metrics(path: Path) -> dict[int, dict[str, Any]]:
-    """By step. A line that a kill cut short is left out."""
-    lines = {}
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError, KeyError, TypeError):
-            lines[int(json.loads(text)["step"])] = json.loads(text)
-    return lines
+def logged_lines(out: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole line of the metrics, one at a time, and where it ends in the file."""
+    with suppress(FileNotFoundError), (out / "metrics.jsonl").open("rb") as file:
+        for text in file:
+            with suppress(ValueError, KeyError, TypeError):
+                if (line := json.loads(text))["step"] >= 0 and text.endswith(b"\n"):
+                    yield line, file.tell()
 
 
 class Metrics:
-    def __init__(
-        self, run: Run, model: Any, done: int, evaluate: Callable[[], float]
-    ) -> None:
-        args = run.args
-        self.run, self.args, self.device = run, args, run.device
-        self.path = args.out / "metrics.jsonl"
-        self.board: Any = None
-        self.mfu_per_token = None
-        if peak := peak_flops(run.device, args.precision):
-            work = flops_per_token(model, args.seq_len)
-            self.mfu_per_token = work / (peak * dist.get_world_size())
-        on_first_rank(lambda: self.rewind(done))
-        if not done:
-            if not math.isfinite(eval_loss := evaluate()):
-                cause = f"held-out loss is {eval_loss} in {args.precision}"
-                raise UserError(f"before any training, {cause}. Are the weights sound?")
-            self.write({"step": 0, "eval_loss": eval_loss})
-            show(f"before training: held out {eval_loss:.3f}")
-        self.progress = Progress(args.steps, done) if dist.get_rank() == 0 else None
+    """Every rank logs the same values, and rank 0 writes them."""
+
+    def __init__(self, run: Run, done: int, steps: int) -> None:
+        self.run, self.steps, self.path = run, steps, run.out / "metrics.jsonl"
+        self.trackers: Sequence[Tracker] = ()
+        self.last: dict[str, Any] = {}  # the line before a resume
+        on_some_ranks(dist.get_rank() == 0, lambda: self.rewind(done))
 
     def rewind(self, done: int) -> None:
         """Forget the steps that will be taken again."""
-        first_new = done + 1 if done else 0
-        kept = [one for at, one in read_metrics(self.path).items() if at < first_new]
-        write_whole(self.path, "".join(f"{json.dumps(line)}\n" for line in kept))
-        if self.args.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+        first_new, kept_bytes = done + 1 if done else 0, 0
+        for line, end in logged_lines(self.run.out):
+            if line["step"] < first_new:
+                self.last, kept_bytes = line, end
+        with self.path.open("ab") as file:
+            file.truncate(kept_bytes)
+        self.trackers = start_trackers(self.run, first_new)
+        self.progress = Progress(self.steps, done)
 
-            folder = str(self.args.out / "tensorboard")
-            self.board = SummaryWriter(folder, purge_step=first_new)
+    def log(self, step: int, **values: Any) -> None:
+        """Leave out what is None. Stop before weights that have diverged are saved."""
+        line = {"step": step}
+        # In fp16 an overflow is routine: the scaler skips the step and backs off.
+        scaled = self.run.settings.get("precision") == "fp16"
+        for name, value in values.items():
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
+            line[name] = value = value.tolist() if hasattr(value, "tolist") else value
+            if value is None:
+                del line[name]
+            elif isinstance(value, float) and not math.isfinite(value):
+                if name in ("loss", "eval_loss") or (
+                    name == "grad_norm" and not scaled
+                ):
+                    raise UserError(divergence(step, name, value))
+                line[name] = None
+        if step:
+            line["peak_memory_bytes"] = peak_memory(self.run.device)
+        if dist.get_rank() == 0:
+            self.write(line)
 
     def write(self, line: dict[str, Any]) -> None:
-        if dist.get_rank() != 0:
-            return
+        before, self.last = self.last, {}
+        if abs(line.get("lr", 0) - before.get("lr", math.nan)) > 0.2 * before.get(
+            "lr", 0
+        ):
+            old, new = (
+                f"{one['lr']:.3g} at step {one['step']}" for one in (before, line)
+            )
+            show(f"the learning rate goes from {old} to {new}")
+        self.progress.update(line)
         try:
             with self.path.open("a") as file:
-                print(json.dumps(line), file=file)
-            if self.board:
-                for key in line.keys() - {"step"}:
-                    if line[key] is not None:
-                        self.board.add_scalar(key, line[key], line["step"])
-                self.board.flush()
-        except OSError as error:
-            self.run.problem = f"could not write {self.path}: {error.strerror}"
+                print(json.dumps(line, default=str), file=file)
+            numbers = {k: v for k, v in line.items() if isinstance(v, int | float)}
+            for log, _ in self.trackers:
+                log(numbers)
+        except Exception as error:  # a tracker raises its own kinds
+            self.run.problem = f"could not log to {self.path}: {in_brief(error)}"
 
-    def record(
-        self,
-        step: int,
-        loss: float,
-        grad_norm: float,
-        lr: float,
-        tokens_per_s: float,
-        eval_loss: float | None,
-    ) -> None:
-        """Log a step, or stop the run before weights that have diverged are saved."""
-        # In fp16 an overflow is routine: the scaler skips the step and backs off.
-        overflow = not math.isfinite(grad_norm) and self.args.precision == "fp16"
-        checked = loss + (0 if overflow else grad_norm) + (eval_loss or 0)
-        if not math.isfinite(checked):
-            raise UserError(
-                f"training diverged at step {step}: the loss or its gradient is not "
-                "finite. No checkpoint holds this step. Run again with a lower --lr."
-            )
-        line = {
-            "step": step,
-            "loss": loss,
-            "grad_norm": None if overflow else grad_norm,
-            "lr": lr,
-            "tokens_per_s": tokens_per_s,
-            "peak_memory_bytes": peak_memory(self.device),
-        }
-        if mfu := self.mfu_per_token and self.mfu_per_token * tokens_per_s:
-            line["mfu"] = mfu
-        self.write(line if eval_loss is None else line | {"eval_loss": eval_loss})
-        if self.progress:
-            self.progress.update(step, loss, tokens_per_s, eval_loss, mfu)
-
-    def plot(self) -> None:
-        on_first_rank(self.draw)
+    def close(self) -> None:
+        on_some_ranks(dist.get_rank() == 0, self.draw)
 
     def draw(self) -> None:
-        if self.board:
-            self.board.close()
-        lines = read_metrics(self.path).values()
-        alt = "Training loss at each step, with held-out loss at each evaluation."
-        with figure(self.args.out / "loss.png", alt) as axes:
-            for key, style, label in [
-                ("loss", "-", "training batch"),
-                ("eval_loss", "o-", "held out"),
-            ]:
-                points = {line["step"]: line[key] for line in lines if key in line}
-                axes.plot(list(points), list(points.values()), style, label=label)
-            axes.set(xlabel="step", ylabel="loss (nats a token)")
-            axes.xaxis.get_major_locator().set_params(integer=True)
-            axes.legend()
+        for _, close in self.trackers:
+            close()
+        curves: dict[str, dict[int, float]] = {"loss": {}, "eval_loss": {}}
+        for line, _ in logged_lines(self.run.out):
+            if "eval_loss" in line or line["step"] % (self.steps // 4000 + 1) == 0:
+                for name in curves.keys() & line.keys():
+                    curves[name][line["step"]] = line[name]
+        figure = Figure(figsize=(7.2, 3.8), dpi=200, layout="constrained")
+        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
+        training, validation = (
+            (list(one), list(one.values())) for one in curves.values()
+        )
+        axes.plot(*training, color="#0072b2", label="training batch")
+        axes.plot(*validation, "o-", color="#e69f00", label="validation")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.legend(frameon=False)
+        alt = "Training loss at each step, and validation loss at each evaluation."
+        figure.savefig(self.run.out / "loss.png", metadata={"Description": alt})
+
+
+def divergence(step: int, name: str, value: float) -> str:
+    if not step:
+        return f"before any training, {name} is {value}. Check weights and --precision."
+    advice = "No checkpoint holds this step. Run again with a lower --lr."
+    return f"training diverged at step {step}: {name} is {value}. {advice}"

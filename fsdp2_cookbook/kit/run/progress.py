@@ -4,6 +4,8 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import suppress
+from typing import Any
 
 from tqdm import tqdm
 
@@ -23,26 +25,22 @@ class Progress:
             nrows=24,
         )
 
-    def update(
-        self,
-        step: int,
-        loss: float,
-        speed: float,
-        held_out: float | None,
-        mfu: float | None = None,
-    ) -> None:
-        status = f"loss {loss:.3f}  {speed:,.0f} tokens/s"
-        status += f"  MFU {mfu:.1%}" if mfu else ""
-        self.bar.set_description_str(status, refresh=False)
-        self.bar.update()
-        now = time.monotonic()
-        if held_out is not None or (
-            self.bar.disable and (step == self.done + 1 or now - self.last_line > 30)
-        ):
+    def update(self, line: dict[str, Any]) -> None:
+        """Show the loss, each speed (a name that ends in ``_per_s``) and the MFU."""
+        step, now = line["step"], time.monotonic()
+        status = [f"loss {line['loss']:.3f}"] if "loss" in line else []
+        status += [f"{line[k]:,.0f} {k[:-6]}/s" for k in line if k.endswith("_per_s")]
+        status += [f"MFU {line['mfu']:.1%}"] if "mfu" in line else []
+        if step > self.done:
+            self.bar.set_description_str("  ".join(status), refresh=False)
+            self.bar.update(step - self.bar.n)
             left = (now - self.started) / (step - self.done) * (self.steps - step)
-            line = f"step {step:{len(str(self.steps))}}/{self.steps}  {status}"
-            line += f"  {tqdm.format_interval(left)} left"
-            tqdm.write(line if held_out is None else f"{line}  held out {held_out:.3f}")
-            self.last_line = now
+            status.append(f"{tqdm.format_interval(left)} left")
+        status += [f"validation {line['eval_loss']:.3f}"] if "eval_loss" in line else []
+        due = step == self.done + 1 or now - self.last_line > 30
+        if "eval_loss" in line or (self.bar.disable and due):
+            self.last_line, place = now, f"{step:{len(str(self.steps))}}/{self.steps}"
+            with suppress(OSError):  # the terminal may have closed
+                tqdm.write("  ".join([f"step {place}", *status]))
         if step == self.steps:
             self.bar.close()

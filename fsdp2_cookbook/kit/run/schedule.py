@@ -1,26 +1,39 @@
-"""The learning rate, and the steps at which periodic work is due."""
+"""What follows from a step's number: its learning rate and its samples."""
 
 import math
-from typing import Any
+from functools import lru_cache
+
+import numpy as np
 
 
-def learning_rate(step: int, steps: int, peak: float) -> float:
-    """Up over the first twentieth (2,000 steps at most), then a cosine to a tenth."""
-    warm_up = min(math.ceil(steps / 20), 2000)
-    if step <= warm_up:
-        return peak * step / warm_up
-    done = (step - warm_up) / (steps - warm_up)
-    return peak * (0.55 + 0.45 * math.cos(math.pi * done))
+def learning_rate(
+    step: int, steps: int, peak: float, warmup: float | None = None, kind: str = ""
+) -> float:
+    """Linear warmup for ``warmup`` steps, or for that share of them, and then decay."""
+    if warmup is None:
+        warmup = min(math.ceil(steps / 20), 2000)
+    warmup = math.ceil(round(warmup * steps, 6) if warmup < 1 else warmup)
+    if step <= warmup:
+        return peak * step / warmup
+    left, span = steps - step + 1, steps - warmup
+    cosine = 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / span)  # down to 10%
+    wsd = min(1, left / min(span, math.ceil(steps / 5)))  # decays over the last 20%
+    return peak * {"linear": left / span, "wsd": wsd, "constant": 1}.get(kind, cosine)
 
 
-def schedule_change(done: int, before: dict[str, Any], now: dict[str, Any]) -> str:
-    old = learning_rate(done, before["steps"], before["lr"])
-    new = learning_rate(done + 1, now["steps"], now["lr"])
-    return (
-        f"the schedule changes from {before['steps']} steps with a peak of "
-        f"{before['lr']:.3g} to {now['steps']} with {now['lr']:.3g}: the learning rate "
-        f"goes from {old:.3g} at step {done} to {new:.3g} at step {done + 1}"
-    )
+def steps_of(epochs: float | None, samples: int, global_batch: int) -> int | None:
+    return math.ceil(round(epochs * samples / global_batch, 6)) if epochs else None
+
+
+@lru_cache(maxsize=2)
+def epoch_order(samples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(samples)
+
+
+def samples_of_step(step: int, count: int, global_batch: int, seed: int) -> list[int]:
+    """The samples that ``step`` (from 1) trains on. Each epoch is shuffled anew."""
+    places = range((step - 1) * global_batch, step * global_batch)
+    return [int(epoch_order(count, seed, at // count)[at % count]) for at in places]
 
 
 def is_due(step: int, every: int, steps: int) -> bool:

@@ -1,41 +1,35 @@
-"""Turns a pipeline's settings into a device, a process group and a dtype."""
+"""Turns a pipeline's settings into a device, a dtype, seeds and an optimizer."""
 
 import os
-from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..errors import UserError
-from ..launch import check_packages
 from ..ranks import choose_device, join_ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def start_pipeline(args: Namespace) -> torch.device:
-    """Join the ranks, and settle ``args.precision``."""
-    if args.deterministic:
+def start_pipeline(cpu: bool = False, deterministic: bool = False) -> torch.device:
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    device = torch.device("cpu") if args.cpu else choose_device(cpu_fallback=False)
-    if device.type == "cpu" and not args.cpu and torch.cuda.device_count():
-        raise UserError(
-            "this node has GPUs, but CUDA does not start: check the driver against "
-            "this build of torch, or pass --cpu."
-        )
+    device = torch.device("cpu") if cpu else choose_device(cpu_fallback=False)
+    if device.type == "cpu" and not cpu and torch.cuda.device_count():
+        advice = "check the driver against this build of torch, or pass --cpu"
+        raise UserError(f"this node has GPUs, but CUDA does not start: {advice}.")
     join_ranks(device)
-    if args.precision == "auto":
-        args.precision = "bf16" if has_fast_bf16(device) else "fp32"
-    if (ranks := dist.get_world_size()) % args.replicas:
-        raise UserError(f"--replicas {args.replicas} does not divide {ranks} rank(s)")
-    if args.tensorboard:
-        check_packages(["tensorboard"], "--tensorboard")
-    if getattr(args, "lora_rank", None):
-        check_packages(["peft>=0.22"], "--lora-rank")
-    seed_step(args.seed, 0, device)
     return device
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    fast_bf16 = device.type != "cpu"
+    if device.type == "cuda":
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return wanted if wanted != "auto" else "bf16" if fast_bf16 else "fp32"
 
 
 def seed_step(seed: int, step: int, device: torch.device) -> None:
@@ -47,7 +41,10 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(number)
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type != "cpu"
+def make_adamw(model: torch.nn.Module, weight_decay: float) -> torch.optim.AdamW:
+    """Fused, and with no decay on biases and norms."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    matrices = {"params": [w for w in trained if w.ndim > 1]}
+    vectors = {"params": [w for w in trained if w.ndim <= 1], "weight_decay": 0.0}
+    options: Any = {"betas": (0.9, 0.95), "weight_decay": weight_decay, "fused": True}
+    return torch.optim.AdamW([matrices, vectors], **options)

@@ -1,51 +1,93 @@
 """What a checkpoint holds, and how it is copied to the host and loaded back."""
 
+import pickle
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from ..errors import UserError, in_brief
+from ..guard import long_wait
+from ..ranks import show
+
+
+def holds_shards(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(
+            map(holds_shards, value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, DTensor)
 
 
 class TrainingState:
-    """The schedule, the data's order and the RNG follow from the step's number."""
+    """Named modules, optimizers, tensors, dicts and objects with a ``state_dict``.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler,
-    ) -> None:
-        self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        saved = model.state_dict().keys()
-        self.saved_buffers = [n for n, _ in model.named_buffers() if n in saved]
-        self.host_copies: dict[tuple[str, ...], Tensor] = {}
+    A dict or object that holds no shards, as a data loader, is saved for each rank.
+    With ``frozen_in_source``, frozen weights are left out: the caller loads them.
+    """
+
+    def __init__(self, parts: dict[str, Any], frozen_in_source: bool = False) -> None:
+        self.parts, self.frozen_in_source = parts, frozen_in_source
+        self.host_copies: dict[tuple[Any, ...], Tensor] = {}
+        self.names: dict[Tensor, str] = {}
+        for name, part in parts.items():
+            loadable = isinstance(part, Tensor | dict) or hasattr(part, "state_dict")
+            if not loadable or name == "step":
+                raise UserError(f"a checkpoint cannot hold {name!r}, a {type(part)}")
+            if isinstance(part, nn.Module):
+                named = part.named_parameters("" if name == "model" else name)
+                self.names = {weight: key for key, weight in named} | self.names
+            elif isinstance(part, Tensor):
+                self.names[part] = name
+        self.optimizers = {n: p for n, p in parts.items() if isinstance(p, Optimizer)}
+        self.first_options = {n: options_of(p) for n, p in self.optimizers.items()}
+        for name, optimizer in self.optimizers.items():
+            if not all(weight in self.names for weight in weights_of(optimizer)):
+                raise UserError(f"{name!r} trains a weight that no named module holds")
 
     def live(self, step: int) -> dict[str, Any]:
-        """The tensors themselves. Frozen weights are left out: the source has them."""
-        trained = {n: w for n, w in self.model.named_parameters() if w.requires_grad}
-        buffers = {name: self.model.get_buffer(name) for name in self.saved_buffers}
-        state = self.optimizer.state
-        return {
-            "step": step,
-            "model": trained | buffers,
-            "optimizer": {
-                "state": {n: state[w] for n, w in trained.items() if w in state}
-            },
-            "scaler": self.scaler.state_dict(),
-        }
+        """The tensors themselves, which loading fills in place."""
+        return {"step": step} | {name: self.state_of(name) for name in self.parts}
+
+    def state_of(self, name: str) -> Any:
+        part = self.parts[name]
+        if isinstance(part, nn.Module):
+            kept = {key for key, _ in (*part.named_parameters(), *part.named_buffers())}
+            if self.frozen_in_source:
+                kept -= {
+                    key for key, w in part.named_parameters() if not w.requires_grad
+                }
+            items = part.state_dict().items()  # this has a tied weight more than once
+            return {k: v for k, v in items if k in kept or k.endswith("_extra_state")}
+        if isinstance(part, Optimizer):
+            # Only what a scheduler has changed, so that new settings apply on a resume.
+            pairs = zip(options_of(part), self.first_options[name], strict=True)
+            moved = [
+                {k: now[k] for k in now if now[k] != old.get(k)} for now, old in pairs
+            ]
+            state = {self.names[weight]: one for weight, one in part.state.items()}
+            return {"state": state, "options": pickle.dumps(moved)}
+        state = part.state_dict() if hasattr(part, "state_dict") else part
+        if isinstance(part, Tensor | torch.amp.GradScaler) or holds_shards(state):
+            return state
+        return {"ranks": {str(dist.get_rank()): pickle.dumps(state)}}
 
     @torch.no_grad()
-    def on_host(self, value: Any, path: tuple[str, ...] = ()) -> Any:
+    def on_host(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         """A copy that later steps leave alone. It reuses the last call's memory."""
         if isinstance(value, dict):
             return {key: self.on_host(one, (*path, key)) for key, one in value.items()}
+        if isinstance(value, list):
+            return [self.on_host(one, (*path, at)) for at, one in enumerate(value)]
         if not isinstance(value, Tensor):
-            return value
-        if (copy := self.host_copies.get(path)) is None:
+            return deepcopy(value)
+        if (copy := self.host_copies.get(path)) is None or copy.shape != value.shape:
             copy = self.host_copies[path] = value.to("cpu", copy=True)
         elif isinstance(copy, DTensor) and isinstance(value, DTensor):
             copy.to_local().copy_(value.to_local())
@@ -56,16 +98,68 @@ class TrainingState:
     @torch.no_grad()
     def load(self, folder: Path, group: Any) -> None:
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        get_optimizer_state_dict(
-            self.model, self.optimizer
-        )  # which allocates its state
-        stepped = {key.rpartition(".")[0] for key in stored}
-        for name, weight in self.model.named_parameters():
-            if f"optimizer.state.{name}" not in stepped:  # it has had no gradient yet
-                self.optimizer.state.pop(weight, None)
+        owners = {key.rpartition(".")[0] for key in stored}
+        for name in sorted(
+            {key.partition(".")[0] for key in stored} - {"step", *self.parts}
+        ):
+            show(f"warning: {folder} holds {name!r}, which this run does not load")
+        for name, optimizer in self.optimizers.items():  # a step allocates its state
+            for weight in weights_of(optimizer):
+                stepped = f"{name}.state.{self.names[weight]}" in owners
+                weight.grad = torch.zeros_like(weight) if stepped else None
+            optimizer.step()
+            optimizer.zero_grad()
         state = self.live(0)
-        if "scaler.scale" not in stored:  # --precision has changed
-            del state["scaler"]
-        dcp.load(state, checkpoint_id=folder, process_group=group)
-        if state.get("scaler"):
-            self.scaler.load_state_dict(state["scaler"])
+        for name, part in self.parts.items():
+            if isinstance(part, torch.amp.GradScaler) and name not in owners:
+                state[name] = {}  # --precision has changed
+            elif name in self.optimizers and f"{name}.options" not in stored:
+                del state[name]["options"]
+            elif f"{name}.ranks" in owners:
+                state[name] = {"ranks": dict.fromkeys(ranks_to_read(name, stored), b"")}
+        try:
+            with long_wait():
+                dcp.load(state, checkpoint_id=folder, process_group=group)
+        except dcp.CheckpointException as error:
+            cause = in_brief(next(iter(error.failures.values()))[0])
+            raise UserError(f"{folder} does not fit this run: {cause}") from None
+        for name, part in self.parts.items():
+            restore(name, part, state[name], f"{name}.ranks" in owners)
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return [{k: deepcopy(v) for k, v in one.items() if k != "params"} for one in groups]
+
+
+def ranks_to_read(name: str, stored: dict[str, Any]) -> list[str]:
+    """This rank's own state or, at another rank count, all of them."""
+    ranks = [k.rpartition(".")[2] for k in stored if k.startswith(f"{name}.ranks.")]
+    return [str(dist.get_rank())] if len(ranks) == dist.get_world_size() else ranks
+
+
+def restore(name: str, part: Any, loaded: Any, by_rank: bool) -> None:
+    if by_rank:
+        first, *others = [pickle.loads(one) for one in loaded["ranks"].values()]
+        if any(repr(other) != repr(first) for other in others):
+            cause = (
+                f"{name!r} was saved with another state on each of {len(others) + 1}"
+            )
+            raise UserError(f"{cause} ranks, so it resumes only on that many")
+        loaded = first
+    if isinstance(part, Optimizer):
+        moved = pickle.loads(loaded["options"]) if "options" in loaded else []
+        for group, options in zip(part.param_groups, moved, strict=False):
+            group.update(options)
+    elif isinstance(part, nn.Module):
+        extra = {k: v for k, v in loaded.items() if k.endswith("_extra_state")}
+        if extra:
+            part.load_state_dict(extra, strict=False)
+    elif isinstance(part, dict):
+        part.update(loaded)
+    elif not isinstance(part, Tensor) and loaded:
+        part.load_state_dict(loaded)

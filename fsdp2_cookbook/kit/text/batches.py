@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ class MicroBatch:
     inputs: torch.Tensor
     targets: torch.Tensor
     tokens: int  # unmasked targets, counted on the host
+    boundaries: dict[str, Any] = field(default_factory=dict)  # of packed records
 
 
 @dataclass(frozen=True)
@@ -105,17 +106,6 @@ def split_rows(
         replace(rows, tokens=rows.tokens[:cut], bounds=rows.bounds[: last + 1]),
         replace(rows, tokens=rows.tokens[cut:], bounds=rows.bounds[last:]),
     )
-
-
-@lru_cache(maxsize=2)
-def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
-
-
-def rows_of_step(step: int, rows: int, global_batch: int, seed: int) -> list[int]:
-    """The rows that ``step`` (from 1) trains on. Each epoch is shuffled anew."""
-    places = range((step - 1) * global_batch, step * global_batch)
-    return [int(epoch_order(rows, seed, at // rows)[at % rows]) for at in places]
 
 
 def warn_of_padding(global_batch: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError, in_brief
-from ..launch import check_packages
+from ..packages import check_packages
 from ..run.lock import LOCK_NAME
 from .records import RECORD_SUFFIXES, format_of
 

@@ -23,7 +23,7 @@ def evaluating(model: Any) -> Iterator[None]:
     model.train()
 
 
-def held_out_loss(
+def validation_loss(
     model: Any,
     summed_loss: Callable[[Any, MicroBatch], torch.Tensor],
     rows: Rows,

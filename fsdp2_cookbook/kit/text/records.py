@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, in_brief
-from ..launch import check_packages
+from ..packages import check_packages
 from .text_files import (
     LONGEST_RECORD,
     first_line,

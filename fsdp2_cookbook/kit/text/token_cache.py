@@ -96,7 +96,8 @@ def load_data(
 ) -> tuple[Rows, Rows]:
     """The rows to train on, and those held out. The other ranks wait for rank 0."""
     cache = run.out / "tokens"
-    run.fix({"the tokenizer": codec.name})
+    held_out = "--eval-data" if eval_data else "part of --data"
+    run.require_unchanged({"held-out data": held_out, "the tokenizer": codec.name})
 
     def rows_of(folders: list[Path]) -> tuple[Rows, Rows]:
         train, *held_out = (mapped_rows(folder, reading.seq_len) for folder in folders)
@@ -118,7 +119,7 @@ def load_data(
             train, _ = rows_of(list(folders))
             digest = hashlib.sha256("".join(indexes[0]["checksums"]).encode())
             summary = f"{train.size:,} tokens with checksum {digest.hexdigest()[:12]}"
-            run.fix({"the training data (--data)": summary})
+            run.require_unchanged({"the training data (--data)": summary})
             kept = set(folders)
         finally:  # a refusal leaves the cache as it was
             for folder in set(cache.glob("*")) - kept:
@@ -126,7 +127,7 @@ def load_data(
         return list(folders), summary
 
     folders, summary = on_first_rank(prepare)
-    run.fix({"the training data (--data)": summary})
+    run.require_unchanged({"the training data (--data)": summary})
     train, held_out = rows_of(folders)
     show(f"{train.size:,} tokens to train on, {held_out.size:,} held out")
     return train, held_out

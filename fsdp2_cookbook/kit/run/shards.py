@@ -1,0 +1,28 @@
+"""The part of a sharded tensor that this rank holds, and the whole of it."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def row_placements(tensor: DTensor) -> tuple[Any, ...]:
+    """FSDP2's default: replicas, then slices of dimension 0 on the last mesh axis."""
+    return *[Replicate()] * (tensor.device_mesh.ndim - 1), Shard(0)
+
+
+def my_part(target: Tensor) -> tuple[Tensor, Any]:
+    """What this rank stores of a tensor, and the index of that in the whole."""
+    if not isinstance(target, DTensor):
+        return target, ...
+    if target.placements != row_placements(target):
+        raise ValueError(f"needs shards of dimension 0, not {target.placements}")
+    mesh, local = target.device_mesh, target.to_local()
+    each = math.ceil(len(target) / mesh.size(mesh.ndim - 1))  # as torch.chunk splits
+    first = each * mesh.get_local_rank(mesh.ndim - 1)
+    return local, slice(first, first + len(local))

@@ -1,0 +1,68 @@
+"""The flags of the pipelines that train on text."""
+
+import argparse
+
+from ..flags import Flags, SettingsParser, number_type, pipeline_parser, whole_number
+
+DATA_FLAGS: Flags = {
+    "seq-len": (whole_number(1), 128, "tokens in a sequence"),
+    "text-field": (str, None, "the field of a record to read (default: text)"),
+}
+SPEED_FLAGS: Flags = {
+    "accumulate": (
+        ["sharded", "deferred"],
+        "sharded",
+        "between micro-batches, hold shards, or hold whole weights and gradients and "
+        "communicate once a step",
+    ),
+    "replicas": (whole_number(1), 1, "copies of the model, each sharded (HSDP)"),
+    "compile": (bool, False, "compile each block"),
+    "cpu-offload": (bool, False, "keep shards, gradients and optimizer in host memory"),
+}
+
+
+def parameter_count(text: str) -> int:
+    wanted = "a parameter count from 100k to 1000B, such as 125M or 7B"
+    unit = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text[-1:].lower(), 1)
+    parse = number_type(float, 1e5 / unit, (1e12 + 1) / unit, wanted)
+    try:
+        return round(parse(text if unit == 1 else text[:-1]) * unit)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"needs {wanted}, not {text!r}") from None
+
+
+def text_parser(description: str, **defaults: object) -> SettingsParser:
+    parser = pipeline_parser(description)
+    data = parser.add_flags("data", DATA_FLAGS)
+    data.add_argument(
+        "--data",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="files, folders, globs or datasets to train on (default: embedded text)",
+    )
+    data.add_argument(
+        "--eval-data",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="to evaluate on (default: --data's validation split, or its end)",
+    )
+    speed = parser.add_flags("memory and speed", SPEED_FLAGS)
+    speed.add_argument(
+        "--activation-checkpointing",
+        nargs="?",
+        choices=["none", "full"],
+        const="full",
+        default="none",
+        help="recompute each block in backward (default: none; alone it means full)",
+    )
+    speed.add_argument(  # what `activation-checkpointing: false` means in --config
+        "--no-activation-checkpointing",
+        dest="activation_checkpointing",
+        action="store_const",
+        const="none",
+        help=argparse.SUPPRESS,
+    )
+    parser.set_defaults(**defaults)
+    return parser
