@@ -88,7 +88,7 @@ def test_dropout_and_the_loss_scale_resume(finetune, tmp_path):
 
 def test_a_save_holds_its_own_step_while_training_goes_on(pretrain, unbroken, tmp_path):
     slow = (
-        "import time, torch.distributed.checkpoint as d; s = d.save; "
+        "import torch.distributed.checkpoint as d; s = d.save; "
         "d.save = lambda *a, **k: (time.sleep(2), s(*a, **k))"
     )
     edits = (

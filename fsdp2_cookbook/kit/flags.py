@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from .errors import in_brief
 
@@ -96,8 +96,8 @@ class SettingsParser(argparse.ArgumentParser):
 
     def flags_in(self, path: Path) -> list[str]:
         try:
-            items = dict(yaml.safe_load(path.read_bytes()) or {}).items()
-        except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
+            items = dict(YAML(typ="safe").load(path.read_bytes()) or {}).items()
+        except (OSError, YAMLError, ValueError, TypeError) as error:
             self.error(f"{path} is not a YAML file of `flag: value`: {in_brief(error)}")
         words = []
         for key, value in items:

@@ -15,6 +15,7 @@ BASE_PACKAGES = (
     "numpy",
     "packaging",
     "psutil",
+    "ruamel.yaml",
     "safetensors",
     "tqdm",
     "xopen",
@@ -47,10 +48,9 @@ def script_header(recipe: Recipe, sources: Iterable[str]) -> str:
             imported |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             imported.add(str(node.module).partition(".")[0])
-    imported |= {"pyyaml"} if "yaml" in imported else set()
     packages = [
         *recipe.needs.requirements,
-        *(p for p in BASE_PACKAGES if p in imported),
+        *(p for p in BASE_PACKAGES if p.partition(".")[0] in imported),
     ]
     listed = [f'#     "{package}",' for package in packages]
     head = ["# /// script", '# requires-python = ">=3.11"', "# dependencies = ["]
