@@ -64,7 +64,10 @@ def tokenizer_codec(tokenizer: Any, name: object, size: int | None = None) -> Co
     facts = sorted(tokenizer.get_vocab().items()), start, end, tokenizer.chat_template
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
     label = f"{len(tokenizer):,} tokens with checksum {digest}"
-    return Codec(label, size, encode, tokenizer.decode, (*start,), end, encode_chat)
+    added = tokenizer.added_tokens_decoder.items()
+    markers = [i for i, t in added if t.content in str(tokenizer.chat_template)]
+    basics = label, size, encode, tokenizer.decode, (*start,), end, encode_chat
+    return Codec(*basics, stops=(end,), markers=(*markers,))
 
 
 def common_start(one: str, other: str) -> int:

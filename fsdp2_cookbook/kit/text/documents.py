@@ -22,6 +22,8 @@ class Reading:
     seq_len: int
     text_field: str | None = None
     dialogues: bool = True  # whether prompts and chats are read, or only text
+    record_form: str | None = None  # None: the first form that a record fits
+    special_tokens: str = "text"  # or "parse": a special token's name is that token
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Codec:
     start: tuple[int, ...]
     end: int
     encode_chat: Callable[[Dialogue], list[int]] | None = None
+    stops: tuple[int, ...] = ()  # what ends a reply under the chat template
+    markers: tuple[int, ...] = ()  # the added tokens that the chat template prints
 
 
 BYTE_CODEC = Codec(
