@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fsdp2_cookbook.kit.text.data_files import find_data
 from fsdp2_cookbook.kit.text.documents import Reading
+from fsdp2_cookbook.kit.text.splits import choose_files
 from fsdp2_cookbook.kit.text.token_cache import cached_tokens, mapped_rows
 from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
@@ -29,8 +29,9 @@ def rows_from(data, codec=BYTE_CODEC, **settings):
     """What a pipeline makes of ``--data``, and its warnings."""
     reading = Reading(**{"seq_len": 64} | settings)
     with tempfile.TemporaryDirectory() as out:
-        files = find_data([str(data)], ["train"])
-        folder, index = cached_tokens(files, codec, reading, Path(out))
+        files = choose_files([str(data)], [])
+        files.report()
+        folder, index = cached_tokens(files.train, codec, reading, Path(out))
         return mapped_rows(folder, reading.seq_len), index["warnings"]
 
 

@@ -1,11 +1,14 @@
 """Reading users' files, in every form, into tokens."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from hypothesis import given
@@ -14,7 +17,7 @@ from support import rows_from
 
 from fsdp2_cookbook.kit.errors import UserError
 from fsdp2_cookbook.kit.text import documents, records, text_files, token_cache
-from fsdp2_cookbook.kit.text.data_files import find_data
+from fsdp2_cookbook.kit.text.splits import choose_files
 from fsdp2_cookbook.kit.text.tokens import BYTE_CODEC
 
 TEXTS = ['Grüße,\n"world";\u2028again', "second 文"]
@@ -42,6 +45,19 @@ FORMS = {
     "excel.csv": "sep=;\n" + as_csv(TABLE, ";"),
     "one-column.csv": as_csv(row[1:] for row in TABLE),
     "a.tsv": as_csv(TABLE, "\t"),
+    "one-column.tsv": as_csv((row[1:] for row in TABLE), "\t"),
+    "title.csv": "Support tickets, March\nExported,2024-03-01\n\n" + as_csv(TABLE),
+    "title.tsv": "Tickets\t\n" + as_csv(TABLE, "\t"),
+    "joined.csv": as_csv(TABLE[:2]) + as_csv(TABLE[::2]),
+    "closed-rows.csv": as_csv([TABLE[0], *((*row, "") for row in TABLE[1:])]),
+    "wrapped.json": json.dumps({"tags": [{"a": 1}], "data": OBJECTS, "rows": 2}),
+    "wrapped-deep.json": json.dumps({"result": {"items": OBJECTS}}, indent=1),
+    "two-arrays.json": "".join(json.dumps([one]) + "\n" for one in OBJECTS),
+    "array.json.txt": json.dumps(OBJECTS, indent=2),
+    "jq.txt": "\n".join(json.dumps(one, indent=2) for one in OBJECTS),
+    "books.jsonl.00": RECORDS,
+    "tabs.txt": as_csv(TABLE, "\t"),
+    "commas.txt": as_csv([("id", "text"), *TABLE[1:]]),
 }
 
 
@@ -88,8 +104,108 @@ def test_parquet_and_saved_datasets(tmp_path):
     assert (
         tokens_of(tmp_path / "saved") == tokens_of(tmp_path / "saved/train") == TOKENS
     )
-    (held_out,) = find_data([str(tmp_path / "saved")], ["validation", "test"])
-    assert held_out.parent.name == "test"
+    (validation,) = choose_files([], [str(tmp_path / "saved")]).validation
+    assert validation.parent.name == "test"
+
+
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files(suffix, tmp_path):
+    compress = COMPRESSORS[suffix]
+    for name, content in FORMS.items():
+        path = tmp_path / f"{name}{suffix}"
+        assert tokens_of(path, compress(content.encode())) == TOKENS, name
+    joined = b"".join(map(compress, RECORDS.encode().splitlines(keepends=True)))
+    assert tokens_of(tmp_path / "unmarked.jsonl", joined) == TOKENS
+    whole = compress(RECORDS.encode() * 50)
+    for damaged in whole[:-9], whole[:12] + bytes(40) + whole[52:]:
+        with pytest.raises(UserError, match=f"cut.jsonl{suffix}"):
+            tokens_of(tmp_path / f"cut.jsonl{suffix}", damaged)
+
+
+def test_a_file_that_a_browser_unpacked(tmp_path):
+    assert tokens_of(tmp_path / "a.jsonl.gz", RECORDS) == TOKENS
+
+
+def test_arrow_files_and_tables_under_other_names(tmp_path):
+    table = pyarrow.Table.from_pylist(OBJECTS)
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow", chunksize=1)
+    pyarrow.parquet.write_table(table, tmp_path / "a.pq")
+    packed = lzma.compress((tmp_path / "a.arrow").read_bytes())
+    assert tokens_of(tmp_path / "a.arrow") == tokens_of(tmp_path / "a.pq") == TOKENS
+    assert tokens_of(tmp_path / "a.feather.xz", packed) == TOKENS
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_other_columns_are_listed_but_not_decoded(name, tmp_path):
+    time = pyarrow.array([1 << 62], pyarrow.timestamp("ms"))  # beyond Python's dates
+    write = pyarrow.feather.write_feather
+    if name == "a.parquet":
+        write = pyarrow.parquet.write_table
+    for columns in {}, {"prompt": ["p"]}:
+        write(pyarrow.table({"body": ["a"], "at": time} | columns), tmp_path / name)
+        with pytest.raises(UserError, match=r"row 1: .*'body', 'at'"):
+            tokens_of(tmp_path / name)
+    assert tokens_of(tmp_path / name, text_field="body") == [*b"a", 256]
+    with pytest.raises(UserError, match=name):
+        tokens_of(tmp_path / name, text_field="at")
+
+
+def texts_of(path, content):
+    path.write_text(content, encoding="utf-8")
+    return [record["text"] for _, record in records.read_records(path, ["text"])]
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt", "a.csv"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"I will go, she said.', "The second row.", 'And stay there."', "Last."],
+        ['"Never closed', "The second row."],
+        ['"Hello," she said.', '"Quoted"', 'A 12" record'],
+    ],
+)
+def test_tsv_rows_never_merge_at_a_quote(texts, name, tmp_path, capsys):
+    rows = "".join(f"{number}\t{text}\n\n" for number, text in enumerate(texts))
+    assert texts_of(tmp_path / name, f"id\ttext\n{rows}") == texts
+    assert "its quotes as text" in capsys.readouterr().out
+
+
+def test_a_space_after_a_comma_is_layout_only_if_the_header_has_one(tmp_path):
+    assert texts_of(tmp_path / "a.csv", 'text, id\n"a, b", "1, 2"') == ["a, b"]
+    assert texts_of(tmp_path / "a.csv", 'id, text\n1, "a, b"') == ["a, b"]
+    assert texts_of(tmp_path / "a.csv", "id,text\n1, yes") == [" yes"]
+
+
+def test_what_python_writes_into_a_json_array(tmp_path):
+    record = {"text": 'a": NaN', "score": float("nan"), "hash": 2**64 - 1, "f": 0.5}
+    (tmp_path / "a.json").write_text(json.dumps([record] * 3000))
+    found = [one for _, one in records.read_records(tmp_path / "a.json", ["text"])]
+    assert found == [record | {"score": None}] * 3000
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "[1] A footnote.\n[2] Another.",
+        "{{ title }}\nA template.",
+        '["Hello"] she typed.',
+        "Text, images, sound\nare all media, of a kind, here.",
+        "| prompt | completion |\n|---|---|\n| a | b |",
+        'Records look so:\n{"text": "a"}\nand have one field.',
+        "Text\nIt has a title.",
+        "Roses, violets\nred, blue",
+    ],
+)
+def test_prose_that_resembles_records_stays_prose(prose, tmp_path):
+    assert tokens_of(tmp_path / "a.txt", prose) == [*prose.encode(), 256]
 
 
 def test_a_dataset_by_name(tmp_path, monkeypatch):
@@ -122,7 +238,8 @@ def test_folders_and_globs_go_by_name_and_leave_out_what_is_no_data(tmp_path, ca
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name[0])
     assert tokens_of(tmp_path) == [*b"a", 256, *b"b", 256]
-    assert "left out 2 file(s)" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "training data: 2 file(s)" in report and report.count("left out 1 file") == 3
     assert tokens_of(tmp_path / "*.txt") == [*b"b", 256]
     assert tokens_of(tmp_path / "a/**") == [*b"a", 256]
     with pytest.raises(UserError, match="no such file, folder or match"):
@@ -156,9 +273,9 @@ def test_tokens_are_made_once_and_anew_if_a_file_changes(tmp_path, monkeypatch):
 )
 def test_a_json_array_may_be_cut_anywhere(tmp_path_factory, objects, size):
     path = tmp_path_factory.getbasetemp() / "cut.json"
-    padding = " " * (2 * 65_536 - 20 * size)  # so that the window ends among them
+    padding = " " * (2 * records.PART - 20 * size)  # so that a part ends among them
     path.write_text(f"[{padding}{json.dumps(objects)[1:]}")
-    assert [record for _, record in records.json_values(path)] == objects
+    assert [record for _, record in records.read_records(path, ["text"])] == objects
 
 
 def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
@@ -184,11 +301,30 @@ def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
         ("a.csv", 'id,text\n1,"a\nb"\n2,"cut', "line 4: not valid CSV"),
         ("a.csv", "id,text\n1,a,b", "line 2: 3 fields, and the header has 2"),
         ("a.csv", "id,body\n1,a", "line 2: needs a value .* 'id', 'body'"),
+        ("a.csv", "text,note\nHello, world,", "line 2: 3 fields, and the header has 2"),
+        ("a.csv", "text,note\n1,000,\nplain,", "line 2: 3 fields"),
+        ("a.csv", "text,note\nplain,\nalone", "line 3: 1 fields"),
+        ("a.csv", "A title\nid,body\n1,a", "line 3: needs a value .* 'id', 'body'"),
+        ("a.csv", "kind,body\ntext,a", "line 2: needs a value .* 'kind', 'body'"),
+        ("a.csv", "text,text\na,b", "two columns are called 'text'"),
+        ("a.tsv", 'text\n"a\nb"', "a quote spans lines"),
+        ("a.txt", "query\tbody\na b\tc d", "line 2: needs a value .* 'query', 'body'"),
+        ("a.txt", '{"body": "a"}', "line 1: needs a value .* 'body'"),
+        ("a.txt", "{'text': 'a'}", "line 1: not valid JSON"),
+        ("a.txt", '# Export\n{"text": "a"}\n{"text": "b"}', "line 1: not valid JSON"),
+        ("a.json", '{"data": [{"body": "a"}]}', "record 1.: needs a value .* 'body'"),
+        ("a.json", '{"a": [{"text": ""}], "b": [{"text": ""}]}', "several lists"),
+        ("a.jsonl", '{"turns": [{"text": "a"}]}\n' * 2, "line 1: needs .* 'turns'"),
+        ("a.json", '[{"text": "\\ud800"}]', "line 1.* surrogate"),
+        ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
+        ("a.json", b'[{"text": "a\n\xff"}]', "line 2: not utf-8"),
+        ("a.arrow", "ARROW1", "unreadable"),
+        ("a.tar.gz", gzip.compress(b"text", mtime=0), "cannot read .tar"),
         ("a.parquet", "PAR1", "unreadable"),
-        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "a damaged gzip file"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "is damaged"),
         ("a.txt", "fine\ncafé".encode("latin-1"), "line 2: not utf-8 text"),
         ("a.txt", "text".encode("utf-16-le"), "line 1: has a NUL"),
-        ("a.txt", "text".encode("utf-16")[:-1], "not utf-16 text"),
+        ("a.txt", "text".encode("utf-16")[:-1], "'utf-16-le' codec can't decode"),
         ("a.txt", " \n", "nothing to learn from"),
         ("a.zip", "PK", "cannot read .zip"),
     ],

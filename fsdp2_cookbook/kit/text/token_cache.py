@@ -1,27 +1,34 @@
 """Tokenises a run's data once, into files that every rank maps."""
 
 import hashlib
-import json
-import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
 from ..ranks import on_first_rank, show
-from ..run.durable import checksum_of, write_json
+from ..run.durable import write_json
 from ..run.folder import Run
 from .batches import Rows, split_rows
-from .data_files import find_data
 from .documents import Dialogue, Reading, in_pieces, read_documents
 from .embedded import embedded_text
+from .splits import choose_files
+from .stored_tokens import TRAINING_DATA, Tokens, older_tokens
+from .token_folders import (
+    CACHE_FILES,
+    CACHE_FORMAT,
+    checksums_of,
+    is_intact,
+    own_folders,
+    read_index,
+    remove_tokens,
+    short_checksum,
+)
 from .tokens import Codec, TokenWriter
 
-CACHE_FORMAT = 1
-CACHE_FILES = {"text.bin": "<u4", "dialogues.bin": "<u4", "ends.bin": "<i8"}
+OWN_SPLIT = "the validation split of --data"  # in run.json only if the run uses one
 
 
 def write_tokens(
@@ -52,27 +59,22 @@ def write_tokens(
 
 def cached_tokens(
     files: Sequence[Path], codec: Codec, reading: Reading, cache: Path
-) -> tuple[Path, dict[str, Any]]:
+) -> Tokens:
     """The folder that holds these files' tokens, and its index."""
     stamps = [(f, f.stat().st_size, f.stat().st_ctime_ns) for f in files]
     inputs = CACHE_FORMAT, stamps or embedded_text(), codec.name, reading
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-    folder = cache / key[:16]
-
-    def checksums() -> list[str]:
-        return [checksum_of(folder / name) for name in CACHE_FILES]
-
-    with suppress(OSError, ValueError, KeyError):
-        index = json.loads((folder / "index.json").read_bytes())
-        if index["checksums"] == checksums():
-            return folder, index
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder = cache / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+    if (index := read_index(folder)) and is_intact(folder, index):
+        return folder, index
+    remove_tokens(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     if (size := sum(stamp[1] for stamp in stamps)) > 1e7:
         print(f"tokenising {size / 1e6:,.0f} MB into {folder}")
     warnings = write_tokens(files, codec, reading, folder)
     index = {"format_version": CACHE_FORMAT, "warnings": warnings}
-    write_json(folder / "index.json", index := index | {"checksums": checksums()})
+    write_json(
+        folder / "index.json", index := index | {"checksums": checksums_of(folder)}
+    )
     return folder, index
 
 
@@ -87,6 +89,29 @@ def mapped_rows(folder: Path, seq_len: int) -> Rows:
     return Rows(text, seq_len, dialogues, bounds)
 
 
+def tokens_of_run(
+    run: Run,
+    data: Sequence[str],
+    eval_data: Sequence[str],
+    codec: Codec,
+    reading: Reading,
+) -> list[Tokens]:
+    """The training tokens, then the validation tokens if they have their own files."""
+    train, validation = older_tokens(run.out, run.earlier, data, eval_data, reading)
+    if train and (validation or not eval_data):
+        return [train, validation] if validation else [train]
+    files = choose_files([] if train else data, eval_data, run.out)
+    if run.earlier and not eval_data and OWN_SPLIT not in run.earlier["fixed"]:
+        reason = "of the validation split, since this run began without it"
+        files.validation = files.without(files.validation, files.validation, reason)
+    files.report()
+    cache = run.out / "tokens"
+    train = train or cached_tokens(files.train, codec, reading, cache)
+    if not files.validation:
+        return [train]
+    return [train, validation or cached_tokens(files.validation, codec, reading, cache)]
+
+
 def load_data(
     run: Run,
     data: Sequence[str],
@@ -94,40 +119,40 @@ def load_data(
     codec: Codec,
     reading: Reading,
 ) -> tuple[Rows, Rows]:
-    """The rows to train on, and those held out. The other ranks wait for rank 0."""
+    """The rows to train on and to validate on. The other ranks wait for rank 0."""
     cache = run.out / "tokens"
     held_out = "--eval-data" if eval_data else "part of --data"
     run.require_unchanged({"held-out data": held_out, "the tokenizer": codec.name})
 
     def rows_of(folders: list[Path]) -> tuple[Rows, Rows]:
-        train, *held_out = (mapped_rows(folder, reading.seq_len) for folder in folders)
+        train, *others = (mapped_rows(folder, reading.seq_len) for folder in folders)
         name = " ".join(data or ["the embedded text"])
-        return split_rows(train, held_out[0] if held_out else None, name)
+        return split_rows(train, others[0] if others else None, name)
 
-    def prepare() -> tuple[list[Path], str]:
-        kept = set(cache.glob("*"))
+    def prepare() -> tuple[list[Path], dict[str, object]]:
+        kept = own_folders(cache)
         try:
-            files = [find_data(data, ["train"])]
-            if eval_data:
-                files.append(find_data(eval_data, ["validation", "test"]))
-            folders, indexes = zip(
-                *(cached_tokens(some, codec, reading, cache) for some in files),
-                strict=True,
-            )
-            for warning in (line for index in indexes for line in index["warnings"]):
+            tokens = tokens_of_run(run, data, eval_data, codec, reading)
+            for warning in (line for _, index in tokens for line in index["warnings"]):
                 print(f"warning: {warning}")
-            train, _ = rows_of(list(folders))
-            digest = hashlib.sha256("".join(indexes[0]["checksums"]).encode())
-            summary = f"{train.size:,} tokens with checksum {digest.hexdigest()[:12]}"
-            run.require_unchanged({"the training data (--data)": summary})
+            folders = [folder for folder, _ in tokens]
+            facts: dict[str, object] = {}
+            if len(tokens) > 1 and not eval_data:
+                facts[OWN_SPLIT] = "there"
+            elif OWN_SPLIT in run.earlier.get("fixed", {}):
+                facts[OWN_SPLIT] = "missing"
+            run.require_unchanged(facts)
+            size, checksum = rows_of(folders)[0].size, short_checksum(tokens[0][1])
+            facts[TRAINING_DATA] = f"{size:,} tokens with checksum {checksum}"
+            run.require_unchanged(facts)
             kept = set(folders)
         finally:  # a refusal leaves the cache as it was
-            for folder in set(cache.glob("*")) - kept:
-                shutil.rmtree(folder)
-        return list(folders), summary
+            for folder in own_folders(cache) - kept:
+                remove_tokens(folder)
+        return folders, facts
 
-    folders, summary = on_first_rank(prepare)
-    run.require_unchanged({"the training data (--data)": summary})
-    train, held_out = rows_of(folders)
-    show(f"{train.size:,} tokens to train on, {held_out.size:,} held out")
-    return train, held_out
+    folders, facts = on_first_rank(prepare)
+    run.require_unchanged(facts)
+    train, validation = rows_of(folders)
+    show(f"{train.size:,} tokens to train on, {validation.size:,} for validation")
+    return train, validation

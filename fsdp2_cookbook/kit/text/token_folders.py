@@ -1,0 +1,55 @@
+"""The folders in ``OUT/tokens``: which are ours, which are valid, and their removal."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..run.durable import checksum_of
+
+CACHE_FORMAT = 2  # the files are as in 1, but the same data may give other tokens
+CACHE_FILES = {"text.bin": "<u4", "dialogues.bin": "<u4", "ends.bin": "<i8"}
+INDEX_FILES = ("index.json", "index.json.partial", ".index.json.partial")
+
+
+def checksums_of(folder: Path) -> list[str]:
+    return [checksum_of(folder / name) for name in CACHE_FILES]
+
+
+def short_checksum(index: dict[str, Any]) -> str:
+    """What ``run.json`` knows a run's tokens by."""
+    return hashlib.sha256("".join(index["checksums"]).encode()).hexdigest()[:12]
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        index = json.loads((folder / "index.json").read_bytes())
+        if index["format_version"] and "warnings" in index and short_checksum(index):
+            return index
+    return None
+
+
+def is_intact(folder: Path, index: dict[str, Any]) -> bool:
+    with suppress(OSError):
+        return index["checksums"] == checksums_of(folder)
+    return False
+
+
+def own_folders(cache: Path) -> set[Path]:
+    """Named by a key, and with an index or, after a kill, with all the token files."""
+    return {
+        folder
+        for folder in cache.glob("*")
+        if re.fullmatch("[0-9a-f]{16}", folder.name) and not folder.is_symlink()
+        if read_index(folder) or all((folder / name).is_file() for name in CACHE_FILES)
+    }
+
+
+def remove_tokens(folder: Path) -> None:
+    """Anything that someone else put in the folder stays, and so does the folder."""
+    for name in (*CACHE_FILES, *INDEX_FILES):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
