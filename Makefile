@@ -1,46 +1,62 @@
-# Each target first makes .venv, unless PYTHON names an interpreter to use as it is.
-ifeq ($(origin PYTHON),command line)
-INSTALLED :=
-else
+# Each target first installs what it needs into .venv, unless PYTHON names an
+# interpreter to use as it is.
+ifneq ($(origin PYTHON),command line)
 PYTHON := .venv/bin/python
 INSTALLED := .venv/installed
+FOR_TRAINING := .venv/installed-for-training
+FOR_THE_SITE := .venv/installed-for-the-site
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 TORCH ?= $(shell grep '^torch==' requirements.txt)
-# The scripts share the tests' helpers.
-SCRIPT = PYTHONPATH='$(CURDIR)/tests:$(PYTHONPATH)' $(PYTHON) scripts
+# The scripts share the helpers of the tests and of the site.
+HELPERS := $(CURDIR)/tests:$(CURDIR)/source/_ext:$(CURDIR)/source/concepts
+SCRIPT = PYTHONPATH='$(HELPERS):$(PYTHONPATH)' $(PYTHON) scripts
+PIP := .venv/bin/python -m pip install --disable-pip-version-check
 PORT ?= 8000
 AXE := axe-core@4.14.1
 
-.PHONY: help install axe train html serve picture lint pytest test test-all test-fast test-gpu test-faults test-slurm plan-accuracy bench clean
+.PHONY: help install axe train html serve record picture lint pytest test test-all test-fast test-gpu test-faults test-slurm plan-accuracy bench clean
 
 help: ## this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
 
-install: $(INSTALLED) ## create .venv; TORCH='torch==2.11.*' picks another torch
+install: $(INSTALLED) ## install everything into .venv; TORCH='torch==2.11.*' picks another torch
 
-.venv/installed: requirements.txt pyproject.toml
+.venv/requirements.txt: requirements.txt
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: python3 must be 3.11 or newer")'
 	python3 -m venv .venv
-	sed 's/^torch==.*/$(TORCH)/' requirements.txt > .venv/requirements.txt
-	.venv/bin/python -m pip install -r .venv/requirements.txt
-	.venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	sed 's/^torch==.*/$(TORCH)/' requirements.txt > $@
+
+.venv/installed: .venv/requirements.txt pyproject.toml requirements-site.txt
+	$(PIP) --requirement .venv/requirements.txt
+	$(PIP) --quiet --no-deps --no-build-isolation --editable .
+	touch $@ $(FOR_TRAINING) $(FOR_THE_SITE)
+
+.venv/installed-for-training: .venv/requirements.txt pyproject.toml
+	$(PIP) --constraint .venv/requirements.txt --editable .
+	touch $@
+
+.venv/installed-for-the-site: .venv/requirements.txt requirements-site.txt
+	$(PIP) --constraint .venv/requirements.txt --requirement requirements-site.txt
 	touch $@
 
 axe: ## fetch axe-core into build/, for the accessibility tests; needs npm
 	npm install --silent --no-save --no-audit --ignore-scripts --prefix build/axe $(AXE)
 
-train: $(INSTALLED) ## pretrain a small model; ARGS='--steps 50' passes flags
+train: $(FOR_TRAINING) ## pretrain a small model; ARGS='--steps 50' passes flags
 	$(PYTHON) -m fsdp2_cookbook run pretrain -- $(ARGS)
 
-html: $(INSTALLED) ## run the recipes that changed, and build the site in build/html
+html: $(FOR_THE_SITE) ## build the site in build/html, from the recordings
 	$(PYTHON) -m sphinx -W -n -q -c . -d build/doctrees source build/html
 	@echo "The site is in build/html. To read it: make serve"
 
 serve: html ## serve the site on localhost
 	$(PYTHON) -m http.server --bind 127.0.0.1 --directory build/html $(PORT)
 
-picture: html ## take the README's picture of the gallery again
+record: $(INSTALLED) ## run what changed since its recording; ARGS='--force recipes/pretrain'
+	$(SCRIPT)/record.py $(ARGS)
+
+picture: $(INSTALLED) html ## take the README's picture of the gallery again
 	$(SCRIPT)/picture.py
 
 lint: $(INSTALLED) ## ruff and mypy
@@ -75,6 +91,6 @@ plan-accuracy: $(INSTALLED) ## plans beside real runs, into source/benchmarks/
 bench: $(INSTALLED) ## the pipelines beside their peers, into build/bench.json
 	$(PYTHON) benchmarks/bench.py $(ARGS)
 
-clean: ## remove the site and the recordings
-	rm -rf build source/recipes source/troubleshooting/downloads
+clean: ## remove the built site
+	rm -rf build source/concepts/charts source/recipes source/troubleshooting/downloads
 	find source/troubleshooting -name '*.md' ! -name index.md ! -name finding_a_hang.md -delete

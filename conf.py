@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-sys.path[:0] = [str(ROOT), str(ROOT / "source" / "_ext")]
+sys.path[:0] = [str(ROOT), str(ROOT / "source/_ext"), str(ROOT / "source/concepts")]
 
 from torch_links import write_inventory
 
@@ -15,7 +15,7 @@ project = html_title = "FSDP2 Cookbook"
 copyright = "2026, the FSDP2 Cookbook contributors"
 
 extensions = [
-    "myst_nb",
+    "myst_parser",
     "sphinx.ext.intersphinx",
     "sphinx_copybutton",
     "sphinx_design",
@@ -47,8 +47,10 @@ sphinx_gallery_conf = {
     "backreferences_dir": "recipes/backreferences",
     "subsection_order": [f"../recipes/{s}" for s in SECTIONS if (RECIPES / s).is_dir()],
     "within_subsection_order": "gallery.reading_order",
-    # Recipes need several processes, so the runner records them instead.
+    # Recipes need several processes, so `make record` runs them instead.
     "plot_gallery": False,
+    "image_scrapers": (),
+    "reset_modules": (),
     "download_all_examples": False,
     "show_signature": False,
     "write_computation_times": False,

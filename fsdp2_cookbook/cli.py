@@ -7,8 +7,8 @@ from pathlib import Path
 from .kit.errors import UserError
 from .kit.flags import SettingsParser, whole_number
 from .plan.settings import add_plan_flags
-from .runner.recipes import all_recipes, find_recipe, run_recipe
-from .runner.standalone import copy_recipe
+from .runner.commands import copy, list_recipes
+from .runner.recipes import find_recipe, run_recipe
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,16 +32,18 @@ def build_parser() -> argparse.ArgumentParser:
         help="processes to start (default: the recipe's; for a pipeline, one a GPU)",
     )
 
-    copy = commands.add_parser(
+    copier = commands.add_parser(
         "copy",
         help="write a recipe that needs nothing from this package",
         description="Write DIR/NAME.py, and DIR/kit/ for pretrain and finetune.",
     )
-    copy.add_argument("name", metavar="NAME", help="a name from `fsdp2-cookbook list`")
-    copy.add_argument(
+    copier.add_argument(
+        "name", metavar="NAME", help="a name from `fsdp2-cookbook list`"
+    )
+    copier.add_argument(
         "folder", nargs="?", type=Path, default=".", metavar="DIR", help="default: here"
     )
-    copy.add_argument("--force", action="store_true", help="overwrite existing files")
+    copier.add_argument("--force", action="store_true", help="overwrite existing files")
 
     migrate = commands.add_parser(
         "migrate",
@@ -87,6 +89,31 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def dispatch(args: argparse.Namespace, passed_on: list[str]) -> int:
+    """Each tool is imported when it is called, so that the others answer at once."""
+    match args.command:
+        case "list":
+            list_recipes()
+        case "run":
+            run_recipe(find_recipe(args.name), args.ranks, passed_on)
+        case "copy":
+            copy(args.name, args.folder, args.force)
+        case "migrate":
+            from .migrate.command import migrate
+
+            return migrate(args.path.expanduser(), args.write)
+        case "check":
+            from .check.command import check
+
+            script = args.script.expanduser()
+            return check(script, args.ranks, args.steps, passed_on, args.json)
+        case "plan":
+            from .plan.command import plan
+
+            print(plan(args))
+    return 0
+
+
 def main() -> None:
     ours, theirs = sys.argv[1:], []
     passes_flags_on = ours[:1] in (["run"], ["check"])
@@ -98,28 +125,7 @@ def main() -> None:
         hint = "; the script's own flags go after --" if passes_flags_on else ""
         parser.error(f"unknown argument {unknown[0]}{hint}")
     try:
-        if args.command == "list":
-            width = max(len(recipe.name) for recipe in all_recipes())
-            for recipe in all_recipes():
-                print(f"{recipe.name:{width}}  {recipe.purpose}")
-        elif args.command == "run":
-            run_recipe(find_recipe(args.name), args.ranks, theirs)
-        elif args.command == "migrate":
-            from .migrate.command import migrate  # libcst is slow to import
-
-            sys.exit(migrate(args.path, args.write))
-        elif args.command == "check":
-            from .check.command import check
-
-            sys.exit(check(args.script, args.ranks, args.steps, theirs, args.json))
-        elif args.command == "plan":
-            from .plan.command import plan
-
-            print(plan(args))
-        else:
-            recipe = find_recipe(args.name)
-            script = copy_recipe(recipe, args.folder, args.force)
-            print(f"Wrote {script}" + (" and kit/ beside it" * recipe.has_kit_folder))
+        sys.exit(dispatch(args, theirs))
     except BrokenPipeError:  # as after `| head`
         sys.stderr.close()
     except (UserError, OSError) as error:

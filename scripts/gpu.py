@@ -32,16 +32,17 @@ from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.check.command import check_script
 from fsdp2_cookbook.check.report import status_of
 from fsdp2_cookbook.processes.machine import gpu_count, gpu_hardware
+from fsdp2_cookbook.processes.recordings import (
+    RECORDINGS,
+    CannotRun,
+    Recordable,
+    RunFailed,
+    record,
+)
 from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner import doctests
-from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
-from fsdp2_cookbook.runner.recording import (
-    GPU_RECORDINGS,
-    RecipeFailed,
-    fingerprint,
-    make_recording,
-)
+from fsdp2_cookbook.runner.recording import recipe_fingerprint, run_cells, text_of
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
 RESULTS = ROOT / "source" / "gpu_results.json"
@@ -64,27 +65,29 @@ RESUMED = {
 }
 
 
-class Skipped(Exception):
-    pass
-
-
 def median_speed(folder):
     return round(statistics.median(m["tokens_per_s"] for m in metrics_of(folder)[1:]))
 
 
-def check_recipe(recipe, ranks, _):
-    if reason := why_not_runnable(recipe):
-        raise Skipped(reason)
-    run = make_recording(recipe, ranks, GPU_RECORDINGS / recipe.name)
-    assert run.gpu, ON_CPU
+def check_recipe(recipe, ranks, scratch):
+    def run_on_gpus_only():
+        recording = run_cells(recipe, ranks, scratch)
+        assert recording.gpu, ON_CPU
+        return recording
+
+    item = Recordable(
+        f"gpu/{recipe.name}", recipe_fingerprint(recipe), run_on_gpus_only
+    )
+    run = record(item, RECORDINGS)
     result = {
-        "code": fingerprint(recipe),
+        "code": run.code,
         "seconds": run.seconds,
-        "gpu_memory_bytes": run.gpu_memory_bytes,
-        "not_exercised": [x for x in run.text.splitlines() if "not exercised" in x],
+        "gpu_memory_bytes": run.output.get("gpu_memory_bytes"),
+        "not_exercised": [x for x in text_of(run).splitlines() if "not exercised" in x],
     }
-    if (run.folder / "metrics.jsonl").exists():
-        result["tokens_per_s"] = median_speed(run.folder)
+    for metrics in scratch.glob("runs/*/metrics.jsonl"):
+        if "tokens_per_s" in metrics_of(metrics.parent)[-1]:
+            result["tokens_per_s"] = median_speed(metrics.parent)
     return result
 
 
@@ -103,7 +106,7 @@ def tiny_checkpoints(scratch):
         try:
             from architectures import ARCHITECTURES, save_tiny
         except ImportError as error:
-            raise Skipped(f"{error.name} is not installed") from None
+            raise CannotRun(f"{error.name} is not installed") from None
         return [save_tiny(kind, scratch / kind) for kind in ARCHITECTURES]
 
 
@@ -152,7 +155,7 @@ def check_migration(ranks, scratch):
     try:
         folders = FSDP1_SCRIPTS, migrated_scripts(scratch)
     except ImportError as error:
-        raise Skipped(f"{error.name} is not installed") from None
+        raise CannotRun(f"{error.name} is not installed") from None
     for name in ("gpu_only.py", "transformer_policy.py", "full_checkpoint.py"):
         runs = [torchrun(ranks, [str(folder / name)], scratch) for folder in folders]
         assert not any(status for status, _ in runs), runs
@@ -167,7 +170,7 @@ def check_plan(ranks, scratch):
         try:
             from plan_accuracy import compare, save_model
         except ImportError as error:
-            raise Skipped(f"{error.name} is not installed") from None
+            raise CannotRun(f"{error.name} is not installed") from None
         model = save_model("llama", scratch / "llama", width=2048, vocabulary=32_000)
     cases = []
     for flags in ("", "--activation-checkpointing"):
@@ -180,7 +183,7 @@ def check_plan(ranks, scratch):
 
 
 def check_checker(ranks, scratch):
-    """`check` passes a sound job on GPUs, and finds a mistake in it."""
+    """`check` passes a correct job on GPUs, and finds a mistake in it."""
     for fixed in (True, False):
         script = scratch / "train.py"
         script.write_text(find_entry("optimizer_before_sharding").script(fixed))
@@ -195,7 +198,7 @@ def check_speed(ranks, scratch):
     script = copy_recipe(find_recipe("pretrain"), scratch)
     command = [script, *flags, "--steps=12", "--out=out"]
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
-        raise Skipped("it needs GPUs of 80 GB")
+        raise CannotRun("it needs GPUs of 80 GB")
     run_on_gpus(ranks, command, scratch)
     lines = metrics_of(scratch / "out")[1:]
     return {
@@ -210,9 +213,9 @@ def result_of(check, ranks):
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return {"result": "passed", **(check(ranks, Path(scratch)) or {})}
-    except Skipped as reason:
+    except CannotRun as reason:
         return {"result": "skipped", "reason": str(reason)}
-    except (AssertionError, RecipeFailed) as error:
+    except (AssertionError, RunFailed) as error:
         print(error, file=sys.stderr)
         return {"result": "failed", "reason": ON_CPU if str(error) == ON_CPU else ""}
 

@@ -23,7 +23,7 @@ from clusters import (
 )
 from support import assert_same_run
 
-from fsdp2_cookbook.processes.torchrun import kill_tree
+from fsdp2_cookbook.processes.ranks import kill_tree
 
 CONFIG = """
 ClusterName=test

@@ -10,7 +10,7 @@ from pathlib import Path
 from support import ROOT, metrics_of
 
 from fsdp2_cookbook.kit.text.embedded import embedded_text
-from fsdp2_cookbook.processes.torchrun import kill_tree
+from fsdp2_cookbook.processes.ranks import kill_tree
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 

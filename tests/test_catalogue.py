@@ -218,7 +218,7 @@ def is_in_torch(text):
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             return content.find(text.encode()) >= 0
 
-    names = ["libc10_cuda.so", "libtorch_cuda.so"] * HAS_CUDA + ["libtorch_cpu.so"]
+    names = "libc10_cuda.so", "libtorch_cuda.so", "libtorch_cpu.so"
     return any(has_it(TORCH_LIBRARIES / name) for name in names)
 
 

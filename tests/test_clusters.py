@@ -18,7 +18,7 @@ from clusters import (
 from support import ROOT
 from torch.distributed.run import get_args_parser
 
-from fsdp2_cookbook.processes.torchrun import kill_tree
+from fsdp2_cookbook.processes.ranks import kill_tree
 
 pytestmark = pytest.mark.ranks
 

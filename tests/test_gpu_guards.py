@@ -116,7 +116,7 @@ def test_make_test_gpu_fails_without_a_gpu(monkeypatch):
 def test_make_test_gpu_counts_a_run_on_cpu_ranks_as_failed(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(gpu, "gpu_count", lambda: 1)
-    monkeypatch.setattr(gpu, "GPU_RECORDINGS", tmp_path)
+    monkeypatch.setattr(gpu, "RECORDINGS", tmp_path)
     monkeypatch.setattr(gpu, "RESULTS", tmp_path / "results.json")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "imagined GPU")
     with pytest.raises(SystemExit, match="failed: first_steps, doctests"):

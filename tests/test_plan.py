@@ -221,7 +221,7 @@ def imagined(settings):
     """A need that is easy to work out by hand, in place of a trace."""
     each = 2 if settings.activation_checkpointing == "full" else 10
     state = 0 if settings.cpu_offload else 960 / settings.shards
-    whole = 500 * (settings.accumulate == "deferred")
+    whole = 500 if settings.accumulate == "deferred" else 0
     needed = state + whole + each * min(settings.micro_batch, settings.rows)
     return argparse.Namespace(settings=settings, needed_bytes=needed)
 
@@ -248,7 +248,7 @@ def test_the_search_gives_up_the_least(capacity, changes, fewest):
 @given(st.integers(1, 500), st.integers(1, 8))
 def test_the_fewest_gpus_are_the_fewest(capacity, gpus):
     search = Search(imagined, capacity, batch_is_fixed=False)
-    counts = [*range(gpus + 1, 8), *range(8 + 8 * (gpus == 8), 4097, 8)]
+    counts = [*range(gpus + 1, 8), *range(16 if gpus == 8 else 8, 4097, 8)]
     fewest = next((n for n in counts if 960 / n + 2 <= capacity), None)
     assert search.fewest_gpus(Settings(gpus, 4 * gpus)) == fewest
 

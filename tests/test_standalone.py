@@ -1,4 +1,4 @@
-"""Standalone copies, and when a recording is made anew."""
+"""Standalone copies."""
 
 import ast
 import re
@@ -8,10 +8,9 @@ import tomllib
 
 import pytest
 
-from fsdp2_cookbook.runner import recording
 from fsdp2_cookbook.runner.cells import split_cells
 from fsdp2_cookbook.runner.inline import KIT, NameClash, inline_kit, kit_definitions
-from fsdp2_cookbook.runner.recipes import Recipe, all_recipes, find_recipe
+from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe, standalone_files
 
 every_recipe = pytest.mark.parametrize("recipe", all_recipes(), ids=lambda r: r.name)
@@ -75,80 +74,3 @@ def test_a_name_defined_twice_in_the_kit_fails(tmp_path):
         (tmp_path / name).write_text('"""Doc."""\nLIMIT = 1\n')
     with pytest.raises(NameClash, match="LIMIT"):
         kit_definitions(tmp_path)
-
-
-SMALL = '''"""
-Title
-=====
-
-Purpose.
-"""
-
-from __future__ import annotations
-
-import os
-
-import torch.distributed as dist
-
-dist.init_process_group("gloo")
-os.write(1, b"below Python\\n")
-
-# %%
-# Prose.
-
-
-def later(x: NotDefined):
-    """A docstring."""
-
-
-print("rank", dist.get_rank(), "50%\\rdone")  # a comment
-'''
-
-
-def small_recipe(tmp_path, *edit):
-    (tmp_path / "small.py").write_text(SMALL.replace(*edit) if edit else SMALL)
-    return Recipe(tmp_path / "small.py")
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "reruns"),
-    [
-        ("Purpose.", "Another\npurpose.", False),
-        ("# Prose.", "# More.\n\n# %%\n# A new section.", False),
-        ("A docstring.", "Reworded.", False),
-        ("# a comment", "", False),
-        ('"rank"', '"Rank"', True),
-        ("\nprint", "\n# %%\n\nprint", True),
-    ],
-)
-def test_only_code_changes_the_fingerprint(old, new, reruns, tmp_path):
-    before = recording.fingerprint(small_recipe(tmp_path))
-    assert (recording.fingerprint(small_recipe(tmp_path, old, new)) != before) == reruns
-
-
-@pytest.mark.ranks
-def test_a_recording_is_by_cell_and_rank_and_is_reused(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "gpu_count", lambda: 0)
-    first = recording.record(small_recipe(tmp_path), tmp_path)
-    assert first.outputs == [["below Python\n"] * 2, ["done\n"] * 2]
-    assert recording.gpu_recording(small_recipe(tmp_path), tmp_path) is None
-
-    monkeypatch.setattr(recording, "make_recording", lambda *_: "made anew")
-    assert recording.record(small_recipe(tmp_path, "Prose", "Words"), tmp_path) == first
-    assert recording.record(small_recipe(tmp_path, "50", "60"), tmp_path) == "made anew"
-
-    stored = first.folder / "recording.json"
-    stored.write_text(stored.read_text().replace('"gpu": ""', '"gpu": "imagined"'))
-    assert recording.gpu_recording(small_recipe(tmp_path), tmp_path).gpu == "imagined"
-    assert not recording.gpu_recording(small_recipe(tmp_path, "50", "60"), tmp_path)
-
-    monkeypatch.setattr(recording, "installed_versions", lambda _: {"torch": "newer"})
-    assert recording.record(small_recipe(tmp_path), tmp_path) == "made anew"
-
-
-@pytest.mark.ranks
-def test_our_package_cannot_be_imported_in_a_recording(tmp_path):
-    recipe = small_recipe(tmp_path, "import os\n", "import os, fsdp2_cookbook\n")
-    with pytest.raises(recording.RecipeFailed, match="ModuleNotFoundError"):
-        recording.make_recording(recipe, 1, tmp_path / "kept")
-    assert not (tmp_path / "kept").exists()

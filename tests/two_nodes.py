@@ -11,7 +11,7 @@ import psutil
 from clusters import JOB, use_hosts, wait_for_step, wait_until
 from support import assert_same_run
 
-from fsdp2_cookbook.processes.torchrun import kill_tree
+from fsdp2_cookbook.processes.ranks import kill_tree
 
 here = Path.cwd()
 

@@ -65,7 +65,9 @@ class Entry:
 
     def script(self, fixed: bool, measured: bool = False) -> str:
         """A script for torchrun. With ``measured``, it ends by printing the damage."""
-        parts = [self.imports, self.job(fixed), self.measuring(fixed) * measured]
+        parts = [self.imports, self.job(fixed)]
+        if measured:
+            parts.append(self.measuring(fixed))
         return "\n".join(filter(None, parts))
 
 

@@ -20,7 +20,8 @@ def gist_of(error: str, message: str) -> str:
         return "\n".join(map(cut, lines))
     found = [line for line in lines if re.search(message, line)]
     kept = dict.fromkeys([lines[0], *found[:1]])
-    return "\n…\n".join(map(cut, kept)) + "\n…" * ([*kept][-1] != lines[-1])
+    ending = "" if [*kept][-1] == lines[-1] else "\n…"
+    return "\n…\n".join(map(cut, kept)) + ending
 
 
 def own_line(entry: Entry, rank: Rank) -> str:

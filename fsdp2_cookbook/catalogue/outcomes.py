@@ -46,10 +46,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Runs:
-    key: str
-    versions: dict[str, str]
-    cpu: str
-    date: str
+    torch: str  # its version
     wrong: Run
     fixed: Run
 
@@ -83,7 +80,7 @@ def holds(bound: str, run: Run) -> bool:
 
 def is_mended(entry: Entry, runs: Runs) -> bool:
     """Whether these runs were on a torch that no longer has the fault."""
-    found = Version(runs.versions["torch"]).release
+    found = Version(runs.torch).release
     return bool(entry.mended_in) and found >= Version(entry.mended_in).release
 
 
@@ -121,7 +118,7 @@ def account_of(run: Run) -> str:
 
 
 def complaint_about(entry: Entry, runs: Runs) -> str | None:
-    where = f"{entry.name}, on torch {runs.versions['torch']}"
+    where = f"{entry.name}, on torch {runs.torch}"
     if unmet := unmet_by_wrong(entry, runs):
         return (
             f"{where}: the wrong version should {unmet}, and does not. If an upgrade "

@@ -53,7 +53,8 @@ def check(
     script: Path, ranks: int | None, steps: int, args: Sequence[str], as_json: bool
 ) -> int:
     for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         report = check_script(script, ranks, steps, args)
     except (UserError, OSError) as refusal:

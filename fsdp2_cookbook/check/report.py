@@ -145,7 +145,8 @@ def text_of(report: Report) -> str:
         lines += block("error", error, error["causes"])
     if report["exercised"]:
         lines += wrapped(f"Exercised: {', '.join(report['exercised'])}.", "")
-        lines += ["Not exercised:"] * bool(report["not_exercised"])
+        if report["not_exercised"]:
+            lines.append("Not exercised:")
         lines += [f"  {k}: {why}" for k, why in report["not_exercised"].items()]
         lines.append("")
     verdict = counted(len(findings), "finding")
@@ -153,7 +154,7 @@ def text_of(report: Report) -> str:
         verdict = "Could not be checked" if error else "Nothing found"
     ranks = counted(report["ranks"], f"{report['device'].upper()} rank")
     steps = counted(report["steps"], "step")
-    end = " Stopped there; --steps 0 watches to the end." * report["stopped"]
+    end = " Stopped there; --steps 0 watches to the end." if report["stopped"] else ""
     lines.append(f"{verdict}: watched {steps} on {ranks}.{end}")
     # A script's message must not be able to steer the terminal.
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))

@@ -12,16 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ..kit.guard import hang_timeout
-from ..processes.forked import rank_environments
-from ..processes.torchrun import kill_tree
+from ..processes.ranks import rank_environments, started_ranks
+from ..processes.stillness import Stillness
 from .divergence import lines_of
 from .events import Failed, Moved
 from .job import Job, Rank
 
-IDLE = 0.03  # of a core; a rank that waits in gloo takes about 0.005
 LONG_WAIT = 15  # seconds, after which the user is told who waits for whom
 
 
@@ -37,37 +34,6 @@ def start_rank(command: list[str], env: dict[str, str], *args: Any) -> None:
     from .in_rank.main import run_rank
 
     run_rank(command, env, *args)
-
-
-class Stillness:
-    """How long no rank has computed, read or written, its child processes included."""
-
-    def __init__(self, pids: list[int]) -> None:
-        self.pids, self.used = pids, [(0.0, 0)] * len(pids)
-        self.looked = self.since = time.monotonic()
-
-    def seconds(self, watched: list[int]) -> float:
-        now = time.monotonic()
-        if now - self.looked >= 1:
-            used = list(map(resources_used, self.pids))
-            for rank in watched:
-                (cpu, moved), (cpu_before, moved_before) = used[rank], self.used[rank]
-                busy = abs(cpu - cpu_before) > IDLE * (now - self.looked)
-                if busy or abs(moved - moved_before) > 4096:
-                    self.since = now
-            self.used, self.looked = used, now
-        return self.looked - self.since
-
-
-def resources_used(pid: int) -> tuple[float, int]:
-    cpu, moved = 0.0, 0
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in root, *root.children(recursive=True):
-            cpu += sum(process.cpu_times()[:4])
-            if sys.platform == "linux":
-                moved += sum(process.io_counters()[-2:])
-    return cpu, moved
 
 
 def listen(job: Job, processes: list[Any], lines: list[Any], on_gpus: bool) -> None:
@@ -109,33 +75,25 @@ def note_exit(rank: Rank, status: int) -> None:
         cause = f"it exited with status {status}"
         if status < 0:
             cause = f"it was killed by {signal.Signals(-status).name}"
-            cause += ", as when memory runs out" * (status == -signal.SIGKILL)
+        if status == -signal.SIGKILL:
+            cause += ", as when memory runs out"
         rank.failure = Failed(cause, "", rank.stack)
 
 
 def watch_script(command: Sequence[str], ranks: int, steps: int, on_gpus: bool) -> Job:
-    context = process_context()
-    job, processes, lines = Job([Rank() for _ in range(ranks)], steps), [], []
+    context, job = process_context(), Job([Rank() for _ in range(ranks)], steps)
+    ours, theirs = zip(*(context.Pipe() for _ in range(ranks)), strict=True)
     with tempfile.TemporaryDirectory() as scratch:
+        environments = rank_environments(ranks, Path(scratch), on_gpus=on_gpus)
+        arguments = [
+            (list(command), env, Path.cwd(), steps, line)
+            for env, line in zip(environments, theirs, strict=True)
+        ]
         try:
-            for env in rank_environments(ranks, Path(scratch), on_gpus=on_gpus):
-                ours, theirs = context.Pipe()
-                arguments = list(command), env, Path.cwd(), steps, theirs
-                processes.append(context.Process(target=start_rank, args=arguments))
-                processes[-1].start()
-                theirs.close()
-                lines.append(ours)
-            listen(job, processes, lines, on_gpus)
+            with started_ranks(context, start_rank, arguments) as processes:
+                for line in theirs:
+                    line.close()
+                listen(job, processes, list(ours), on_gpus)
         except KeyboardInterrupt:
             job.trouble = "it was interrupted" + lines_of(job.doing())
-        finally:
-            started = [process for process in processes if process.pid]
-            for process in started:  # all at once, or the rest would print echoes
-                with contextlib.suppress(ProcessLookupError):
-                    if process.is_alive():
-                        os.kill(process.pid, signal.SIGSTOP)
-            for process in started:
-                if process.is_alive():
-                    kill_tree(process.pid)
-                process.join()
     return job

@@ -107,7 +107,7 @@ class TensorMemory(OperatorWatch):
 
     def now(self) -> int:
         # Sizes are read anew each time: FSDP2 frees a storage by resizing it to 0.
-        return sum(storage.nbytes() for storage in self.storages)
+        return sum(map(torch.UntypedStorage.nbytes, self.storages))
 
 
 class Arithmetic(OperatorWatch):

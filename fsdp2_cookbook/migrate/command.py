@@ -205,7 +205,8 @@ def migrate(path: Path, apply: bool) -> int:
         doubts += len(findings)
     verb = "changed" if apply else "would change"
     lines.append(f"{changed} file(s) {verb}, {doubts} place(s) need a person")
-    lines[-1] += f", {failures} file(s) failed" * bool(failures)
+    if failures:
+        lines[-1] += f", {failures} file(s) failed"
     lines[-1] += ". Pass --write to apply the diff." if changed and not apply else "."
     print(*lines, sep="\n", file=sys.stderr)
     return 2 if failures else 1 if doubts else 0

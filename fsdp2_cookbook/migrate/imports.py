@@ -11,6 +11,10 @@ from .helpers import HELPERS, IMPORTS
 from .python_file import PythonFile
 
 
+def aliased(name: str, alias: str) -> str:
+    return name if alias == name else f"{name} as {alias}"
+
+
 def top_imports(file: PythonFile) -> list[Any]:
     lines = [
         line for line in file.module.body if isinstance(line, cst.SimpleStatementLine)
@@ -70,13 +74,9 @@ def additions(file: PythonFile, needed: Mapping[str, str]) -> dict[int, str]:
         if name in names and not imported_as(file, target):
             module, _, own = target.rpartition(".")
             if name in ("torch", "dist"):
-                plain.append(
-                    f"import {target}" + f" as {names[name]}" * (names[name] != target)
-                )
+                plain.append(f"import {aliased(target, names[name])}")
             else:
-                grouped[module].append(
-                    own + f" as {names[name]}" * (names[name] != own)
-                )
+                grouped[module].append(aliased(own, names[name]))
     unit, standard = file.module.default_indent, list[str]()
     for module, items in sorted(grouped.items()):
         line = f"from {module} import {', '.join(items)}"
@@ -90,7 +90,7 @@ def additions(file: PythonFile, needed: Mapping[str, str]) -> dict[int, str]:
     texts: dict[int, str] = defaultdict(str)
     for place, lines in ((first, standard), (middle, plain), (last, functions)):
         if lines:
-            start = "\n" * (place > 0 and file.text[place - 1] not in "\r\n")
+            start = "\n" if place > 0 and file.text[place - 1] not in "\r\n" else ""
             texts[place] += start + "".join(f"{line}\n" for line in lines)
     if functions:
         following = file.text[last:]

@@ -43,7 +43,8 @@ def condition_for(edits: Edits, policy: Any, module: str, call: cst.Call) -> str
         code, function = function, edits.fresh("should_shard", call)
         edits.before(call, [f"{function} = {code}"])
     optional = any(constant(origin) is None for origin in origins)
-    return f"{function} and " * optional + f"{function}({module})"
+    guard = f"{function} and " if optional else ""
+    return f"{guard}{function}({module})"
 
 
 def condition_of(edits: Edits, policy: Any, module: str) -> str:

@@ -74,21 +74,23 @@ def precision_for(
         buffers.add("param_dtype" if same else fields.get("buffer_dtype"))
         args = [f"{n}={code[n]}" for n in ("param_dtype", "reduce_dtype") if n in code]
         casting = in_blocks or (in_root and not has_blocks)
-        args += ["cast_forward_inputs=False"] * (not casting)
+        if not casting:
+            args.append("cast_forward_inputs=False")
         edits.replace_by_call(one, edits.need("MixedPrecisionPolicy"), *args)
     if len(casts) > 1:
         reason = "the possible policies cast different inputs."
         raise Unsure(setting, reason, "cast_forward_inputs")
     policy = as_variable(
-        edits, setting, "mp_policy", call, "MixedPrecisionPolicy" * optional
+        edits, setting, "mp_policy", call, "MixedPrecisionPolicy" if optional else ""
     )
     root = policy
     if casts == {(False, True)} and has_blocks:
         root = f"{edits.need('replace')}({policy}, cast_forward_inputs=True)"
     dtype, *others = buffers or [None]
-    if isinstance(dtype, cst.CSTNode):
-        others += [None] * (optional or not edits.flow.means_the_same_at(dtype, call))
-    if others:
+    may_differ = isinstance(dtype, cst.CSTNode) and (
+        optional or not edits.flow.means_the_same_at(dtype, call)
+    )
+    if others or may_differ:
         reason = "the buffers' dtype is decided elsewhere. Cast them after sharding."
         raise Unsure(setting, reason, "buffer_dtype")
     if isinstance(dtype, cst.CSTNode):
@@ -110,5 +112,5 @@ def offload_for(edits: Edits, setting: Any, call: cst.Call) -> str | None:
             code = f"({code} if {edits.atom(on)} else {edits.need('OffloadPolicy')}())"
         edits.replace(one, code)
     return as_variable(
-        edits, setting, "offload_policy", call, "OffloadPolicy" * optional
+        edits, setting, "offload_policy", call, "OffloadPolicy" if optional else ""
     )

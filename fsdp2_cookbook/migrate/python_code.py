@@ -188,7 +188,8 @@ def finish(edits: Edits, shards: bool) -> Result:
                 Finding(file.line(same[0]), reason, entry_for(leftover_entry(name)))
             )
     # libcst drops a lone carriage return at the very end.
-    end = "\r" * (file.text.endswith("\r") and not after.file.text.endswith("\r"))
+    lost = file.text.endswith("\r") and not after.file.text.endswith("\r")
+    end = "\r" if lost else ""
     return Result(after.apply() + end, sorted(findings), sorted(edits.notes), shards)
 
 

@@ -180,7 +180,9 @@ class StateDicts:
         edits.replace_by_call(call, getter, model, self.whole(on_rank0=mode.to_cpu))
 
     def whole(self, on_rank0: bool) -> str:
-        flags = "full_state_dict=True" + ", cpu_offload=True" * on_rank0
+        flags = "full_state_dict=True"
+        if on_rank0:
+            flags += ", cpu_offload=True"
         return f"options={self.edits.need('StateDictOptions')}({flags})"
 
     def check_other_owner(self, call: Any, owner: Any) -> None:
@@ -195,9 +197,9 @@ class StateDicts:
 
     def save_optimizer(self, call: Any, name: str) -> None:
         edits = self.edits
-        names = "model optim" + " optim_input rank0_only" * (
-            name == "full_optim_state_dict"
-        )
+        names = "model optim"
+        if name == "full_optim_state_dict":
+            names += " optim_input rank0_only"
         given = bind(call.args, names, name)
         if name == "optim_state_dict":
             mode = self.mode_at(call)

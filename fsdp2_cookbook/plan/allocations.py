@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..kit.measures import tensors_in
-from .timeline import HOST, Allocation
+from .kinds import HOST
+from .timeline import Allocation
 
 
 @dataclass

@@ -37,7 +37,7 @@ def find_config(name: str, remote_code: bool = False) -> Config:
 def download_config(name: str, remote_code: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = ["config.json", *["*.py"] * remote_code]
+    wanted = ["config.json", "*.py"] if remote_code else ["config.json"]
     try:
         return Path(snapshot_download(name, allow_patterns=wanted), "config.json")
     except Exception as error:  # the hub's client has no common base for its errors

@@ -1,5 +1,6 @@
 """Looks for the cheapest settings that fit a GPU, or else for the fewest GPUs."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -49,7 +50,8 @@ class Search:
     def largest_micro_batch(self, settings: Settings) -> Settings | None:
         # Of the sizes that need as many micro-batches, the least is the best.
         rows, top = settings.rows, min(settings.micro_batch, settings.rows)
-        sizes = {-(-rows // -(-rows // size)) for size in range(1, top + 1)}
+        counts = {math.ceil(rows / size) for size in range(1, top + 1)}
+        sizes = {math.ceil(rows / count) for count in counts}
         options = [replace(settings, micro_batch=n) for n in sorted(sizes)[::-1]]
         if not self.fits(options[-1]):
             return None

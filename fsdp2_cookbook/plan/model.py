@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ class Weight:
 
     def shard(self, ranks: int) -> int:
         """The values that each rank holds. FSDP2 pads the rows to a multiple."""
-        return -(-self.shape[0] // ranks) * self.shape[1:].numel()
+        return math.ceil(self.shape[0] / ranks) * self.shape[1:].numel()
 
 
 class Blueprint:
@@ -75,7 +76,7 @@ class Blueprint:
         repeated = blocks_of(model)[self.repeat.start : self.repeat.stop]
         many = {id(t) for b in repeated for t in (*b.parameters(), *b.buffers())}
         return [
-            (tensor, 1 + self.repeat.extra * (id(tensor) in many))
+            (tensor, 1 + self.repeat.extra if id(tensor) in many else 1)
             for tensor in (*model.parameters(), *model.buffers())
         ]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from .estimate import ALLOCATOR_EVIDENCE, ALLOCATOR_SHARE, Estimate
 from .fit import MOST_SEARCHED, Fit
+from .kinds import KINDS
 from .model import Blueprint
 from .settings import Settings
-from .timeline import KINDS
 
 GIB = 1 << 30
 ALWAYS_NAMED = "seq_len", "global_batch", "micro_batch"
@@ -32,12 +32,16 @@ def finetune_flags(settings: Settings) -> list[str]:
         value = getattr(settings, name)
         if name in ALWAYS_NAMED or value != getattr(Settings, name):
             flags += [f"--{name.replace('_', '-')}", str(value)]
-    return flags + ["--cpu-offload"] * settings.cpu_offload
+    if settings.cpu_offload:
+        flags.append("--cpu-offload")
+    return flags
 
 
 def finetune_command(model: str, settings: Settings, remote_code: bool = False) -> str:
     named = [f"--model={model}"] if model.startswith("-") else ["--model", model]
-    flags = [*named, *finetune_flags(settings), *["--trust-remote-code"] * remote_code]
+    flags = [*named, *finetune_flags(settings)]
+    if remote_code:
+        flags.append("--trust-remote-code")
     start = f"fsdp2-cookbook run finetune --ranks {settings.gpus} --"
     if (nodes := settings.nodes) > 1:
         start = f"NODES={nodes} RANKS_PER_NODE={settings.gpus // nodes} "
@@ -154,6 +158,8 @@ def advice(plan: Estimate, fit: Fit, remote_code: bool) -> list[str]:
             host = gib(offloaded + better.host_bytes["saving"])
             text += f", and {host} of host memory on each node"
         text += "."
+    if better.settings.nodes > 1:
+        text += " `fsdp2-cookbook copy finetune` writes finetune.py and node.sh."
     text += " Add your --data and --out"
     if better.settings.nodes > 1:
         text += ", and run it on each node, with HEAD set to the host name of one"

@@ -1,6 +1,7 @@
 """The flags of ``plan``. Those that finetune has keep its names and its defaults."""
 
 import argparse
+import math
 from dataclasses import dataclass, fields
 
 from ..kit.errors import UserError
@@ -31,16 +32,16 @@ class Settings:
 
     @property
     def nodes(self) -> int:
-        return -(-self.gpus // self.gpus_per_node)
+        return math.ceil(self.gpus / self.gpus_per_node)
 
     @property
     def rows(self) -> int:
         """The sequences that each GPU runs in a step, padding included."""
-        return -(-self.global_batch // self.gpus)
+        return math.ceil(self.global_batch / self.gpus)
 
     @property
     def micro_batches(self) -> int:
-        return -(-self.rows // self.micro_batch)
+        return math.ceil(self.rows / self.micro_batch)
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,16 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-KINDS = {  # the key in the JSON, and the name in the report
-    "shards": "weight shards",
-    "optimizer": "optimizer state",
-    "gathered_weights": "gathered weights",
-    "gradients": "gradients",
-    "activations": "activations",
-    "logits": "logits",
-    "buffers": "buffers for collectives",
-}
-HOST = "host"
+from .kinds import HOST, KINDS
 
 
 @dataclass
@@ -43,7 +34,7 @@ class Timeline:
 
         changes = np.zeros((1 + len(numbers), len(places)), np.int64)
         np.add.at(changes[0], kinds, nbytes * resident)
-        passing = nbytes * (resident == 0)
+        passing = np.where(resident == 0, nbytes, 0)
         changes[1 + np.arange(len(numbers)), kinds[numbers]] = signs * passing[numbers]
         levels = changes.cumsum(0)[:, : len(KINDS)]
 

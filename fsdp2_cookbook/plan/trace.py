@@ -22,10 +22,11 @@ from ..recipe_files import definitions_of
 from .allocations import AllocationLog
 from .fake import FakeRun, fake_ranks, needs_values
 from .kernels import cuda_kernels
+from .kinds import HOST
 from .model import Blueprint, Weight
 from .observer import Observer
 from .settings import Settings
-from .timeline import HOST, Timeline
+from .timeline import Timeline
 
 CPU = torch.device("cpu")
 

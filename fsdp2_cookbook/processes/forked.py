@@ -7,28 +7,15 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import runpy
-import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..kit.launch import local_environment
-from .torchrun import DEADLINE, kill_tree
-
-PRELOADED = [
-    f"{__package__}.quiet_imports",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch._dynamo",  # the first optimizer imports it
-    "matplotlib.figure",
-    "transformers.modeling_utils",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
-]
+from .ranks import DEADLINE, become_rank, rank_environments, started_ranks
 
 
 @dataclass(frozen=True)
@@ -45,51 +32,6 @@ class Outcome:
         return "".join(self.outputs)
 
 
-def rank_environments(
-    ranks: int,
-    scratch: Path,
-    env: Mapping[str, str] | None = None,
-    nodes: int = 1,
-    on_gpus: bool = False,
-) -> Iterator[dict[str, str]]:
-    """Each rank's variables, as torchrun sets them."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    for rank in range(ranks):
-        node, local_rank = divmod(rank, ranks // nodes)
-        folder = scratch / f"node{node}" / str(local_rank)
-        folder.mkdir(parents=True)
-        place = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
-            "RANK": rank,
-            "WORLD_SIZE": ranks,
-            "GROUP_RANK": node,
-            "GROUP_WORLD_SIZE": nodes,
-            "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": ranks // nodes,
-            "TORCHELASTIC_ERROR_FILE": folder / "error.json",
-            "TORCHELASTIC_RUN_ID": scratch.name,
-        }
-        if not on_gpus:
-            place["CUDA_VISIBLE_DEVICES"] = ""
-        variables = local_environment(ranks) | dict(os.environ) | dict(env or {})
-        yield variables | {name: str(value) for name, value in place.items()}
-
-
-def become_rank(command: list[str], cwd: Path, env: dict[str, str]) -> None:
-    """Make this process look as if Python had been started with ``command``."""
-    import torch
-
-    os.environ.clear()
-    os.environ.update(env)
-    os.chdir(cwd)
-    torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
-    sys.argv = command
-    sys.path.insert(0, str(Path(command[0]).resolve().parent))
-
-
 def be_a_rank(command: list[str], cwd: Path, env: dict[str, str], log: Path) -> None:
     with log.open("wb") as file:
         os.dup2(file.fileno(), 1)
@@ -104,8 +46,17 @@ def be_a_rank(command: list[str], cwd: Path, env: dict[str, str], log: Path) -> 
 
 def fork_context() -> Any:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    context.set_forkserver_preload([f"{__package__}.preloaded"])
     return context
+
+
+def wait_for(processes: list[Any], end: float) -> None:
+    while alive := [process for process in processes if process.is_alive()]:
+        if any(process.exitcode for process in processes):
+            end = min(end, time.monotonic() + 10)  # as torchrun ends the rest
+        if (left := end - time.monotonic()) <= 0:
+            return
+        multiprocessing.connection.wait([process.sentinel for process in alive], left)
 
 
 def run_forked(
@@ -120,29 +71,17 @@ def run_forked(
 
     ``meanwhile`` is called with the ranks' processes once they have started.
     """
-    context = fork_context()
     with tempfile.TemporaryDirectory() as scratch:
-        logs, processes = [], []
-        for variables in rank_environments(ranks, Path(scratch), env, nodes):
-            logs.append(Path(variables["TORCHELASTIC_ERROR_FILE"]).with_name("output"))
-            arguments = list(map(str, command)), cwd, variables, logs[-1]
-            processes.append(context.Process(target=be_a_rank, args=arguments))
-            processes[-1].start()
-
-        end = time.monotonic() + DEADLINE
-        try:
+        environments = rank_environments(ranks, Path(scratch), env, nodes)
+        logs = [Path(scratch, f"rank{rank}.txt") for rank in range(ranks)]
+        arguments = [
+            (list(map(str, command)), cwd, variables, log)
+            for variables, log in zip(environments, logs, strict=True)
+        ]
+        with started_ranks(fork_context(), be_a_rank, arguments) as processes:
+            end = time.monotonic() + DEADLINE
             if meanwhile:
                 meanwhile(processes)
-            while (alive := [p for p in processes if p.is_alive()]) and (
-                left := end - time.monotonic()
-            ) > 0:
-                multiprocessing.connection.wait([p.sentinel for p in alive], left)
-                if any(process.exitcode for process in processes):
-                    end = min(end, time.monotonic() + 10)  # as torchrun ends the rest
-        finally:
-            for process in processes:
-                if process.pid and process.is_alive():
-                    kill_tree(process.pid)
-                process.join()
+            wait_for(processes, end)
         outputs = [log.read_text(errors="replace") for log in logs]
     return Outcome([process.exitcode for process in processes], outputs)

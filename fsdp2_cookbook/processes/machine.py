@@ -25,10 +25,6 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def cpu_hardware(ranks: int) -> str:
-    return f"{ranks} CPU ranks over gloo ({cpu_description()})"
-
-
 def gpu_hardware(ranks: int, name: str) -> str:
     return f"{ranks} × {name} {'over NCCL' if ranks > 1 else 'with no collectives'}"
 

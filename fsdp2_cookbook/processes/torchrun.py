@@ -1,25 +1,13 @@
 """Runs a script under torchrun, with a deadline, leaving no process behind."""
 
-import contextlib
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from ..kit.launch import local_environment
-
-DEADLINE = 900  # seconds; a hung rank ends its run sooner, by the kit's own guard
-
-
-def kill_tree(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+from .ranks import DEADLINE, kill_tree
 
 
 def torchrun(

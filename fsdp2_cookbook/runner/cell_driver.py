@@ -1,6 +1,6 @@
 """Runs a script cell by cell on one rank, keeping each cell's output and figures.
 
-torchrun starts this file by its path: ``cell_driver.py LOGS STARTS SCRIPT [ARGS]``.
+A launcher starts this file by its path: ``cell_driver.py LOGS STARTS SCRIPT [ARGS]``.
 STARTS is a JSON list of the lines on which the cells begin.
 """
 
@@ -14,6 +14,7 @@ import shutil
 import sys
 import types
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,10 @@ def main() -> None:
     logs, starts, script = Path(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3]
     rank = int(os.environ["RANK"])
     sys.argv, sys.path[0] = sys.argv[3:], str(Path(script).resolve().parent)
-    sys.modules["fsdp2_cookbook"] = None  # type: ignore[assignment]  # must not be needed
+    # A copy must not need our package, of which a forked rank has imported some.
+    ours = [name for name in sys.modules if name.startswith("fsdp2_cookbook.")]
+    blocked: Any = dict.fromkeys(["fsdp2_cookbook", *ours])
+    sys.modules.update(blocked)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = script
 

@@ -9,6 +9,7 @@ and voids the guarantee without a sign. Its ghost clipping needs two backward pa
 step, and a group for every layer.
 """
 
+import math
 import warnings
 from typing import Any
 
@@ -117,7 +118,7 @@ show(f"error in bf16: {assert_same(rounded, expected, tolerance=0.02):.0e}")
 
 noisy = private_gradient(FSDP2Wrapper(build()), noise=2.5)
 noise = ((noisy["0.weight"] - clean["0.weight"]) * BATCH / (2.5 * CLIP)).cpu()
-each = -(-len(noise) // ranks)  # rows in a shard
+each = math.ceil(len(noise) / ranks)  # rows in a shard
 pairs = torch.stack([noise[:-each].flatten(), noise[each:].flatten()])
 show(f"deviation: {noise.std():.3f} of what was asked for")
 assert abs(noise.std() - 1) < 4 / (2 * noise.numel()) ** 0.5, (

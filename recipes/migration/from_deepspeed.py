@@ -145,7 +145,8 @@ show_table(
     ]
 )
 for stage, formula in ZERO.items():
-    formula += 2 / ranks * (stage == "stage 2")
+    if stage == "stage 2":
+        formula += 2 / ranks
     assert abs(held[stage] / formula - 1) < 0.03, f"{stage} is off its formula"
 
 alt = "Bytes held for each parameter fall from stage 0 to 3, as ZeRO's formulas say."

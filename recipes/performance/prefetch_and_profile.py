@@ -131,7 +131,8 @@ with figure("prefetch_and_profile.png", alt) as axes:
         for lane, (label, pattern) in enumerate(LANES.items()):
             spans = [e.time_range for e in events if re.search(pattern, e.name)]
             bars = [((s.start - zero) / 1e3, s.elapsed_us() / 1e3) for s in spans]
-            style = {"color": PALETTE[lane], "linewidth": 0, "label": "_" * row + label}
+            named = label if row == 0 else None  # once, in the legend
+            style = {"color": PALETTE[lane], "linewidth": 0, "label": named}
             axes.broken_barh(bars, (4 * row + lane - 0.4, 0.8), **style)
     axes.set_yticks([1, 5], list(traces))
     axes.set(

@@ -155,10 +155,8 @@ with figure("pipeline_parallel.png", alt) as axes:
     for lane, events in enumerate(lanes):
         for kind, number, started, ended in events:
             left, width = 1e3 * (started - zero), 1e3 * (ended - started)
-            colour, label = (
-                PALETTE[4 if kind == "forward" else 1],
-                "_" * (lane + number) + kind,
-            )
+            colour = PALETTE[4 if kind == "forward" else 1]
+            label = kind if lane == number == 0 else None  # once, in the legend
             axes.barh(
                 f"stage {lane}", width, 0.5, left, color=colour, ec="white", label=label
             )

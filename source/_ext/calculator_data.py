@@ -15,6 +15,7 @@ import torch
 
 from fsdp2_cookbook.plan.config import Config
 from fsdp2_cookbook.plan.estimate import ALLOCATOR_SHARE
+from fsdp2_cookbook.plan.kinds import KINDS
 from fsdp2_cookbook.plan.model import Blueprint, Weight
 from fsdp2_cookbook.plan.settings import Settings
 from fsdp2_cookbook.plan.shapes import SHAPES, Shape
@@ -47,7 +48,7 @@ def traced(tied: bool, gpus: int, recompute: bool, lora: bool, offload: bool) ->
         micro_batch=ROWS,
         seq_len=8 * EIGHTH,
         activation_checkpointing="full" if recompute else "none",
-        lora_rank=RANK * lora,
+        lora_rank=RANK if lora else 0,
         cpu_offload=offload,
     )
     return trace_step(stand_in(tied), settings)
@@ -154,6 +155,7 @@ def calculator_data() -> dict[str, Any]:
     return {
         "allocatorShare": ALLOCATOR_SHARE,
         "choices": {"gpus": GPUS, "seq-len": SEQ_LENS, "micro-batch": MICRO_BATCHES},
+        "kinds": KINDS,
         "loraRank": LORA_RANK,
         "models": {
             name: {"positions": shape.positions, "shape": distinct.index(bare[name])}

@@ -6,42 +6,33 @@ from typing import Any
 from directives import Generated, fenced
 from entry_page import as_text, entry_page, output
 from gallery import write_if_changed
+from shown import NOT_RECORDED, shown
 from sphinx.application import Sphinx
-from sphinx.errors import ExtensionError
 
 from fsdp2_cookbook.catalogue.entries import Entry, all_entries
 from fsdp2_cookbook.catalogue.evidence import cut, main_stack, own_line
-from fsdp2_cookbook.catalogue.hang_guide import guide_entries
-from fsdp2_cookbook.catalogue.outcomes import (
-    Runs,
-    complaint_about,
-    why_not_installed,
-    why_out_of_date,
+from fsdp2_cookbook.catalogue.hang_guide import shown_in_guide
+from fsdp2_cookbook.processes.recordings import Recording
+from fsdp2_cookbook.runner.entries import (
+    file_name,
+    recordable_entry,
+    runs_in,
+    standalone_script,
 )
-from fsdp2_cookbook.catalogue.runs import file_name, runs_of, standalone_script
-from fsdp2_cookbook.runner.machine import is_strict
 
 WRITTEN_BY_HAND = {"index", "finding_a_hang"}
 
 
 @cache
-def runs_for(entry: Entry) -> Runs | str:
-    """The runs that an entry's page shows, or why there are none."""
-    if reason := why_not_installed(entry) or why_out_of_date(entry):
-        if is_strict(reason):
-            raise ExtensionError(f"{entry.name}: {reason}")
-        return reason
-    runs = runs_of(entry)
-    if complaint := complaint_about(entry, runs):
-        raise ExtensionError(complaint)
-    return runs
+def recording_of(entry: Entry) -> Recording | None:
+    return shown(recordable_entry(entry))
 
 
 def write_pages(app: Sphinx) -> None:
     folder = app.srcdir / "troubleshooting"
     files = {}
     for entry in all_entries():
-        files[folder / f"{entry.name}.md"] = entry_page(entry, runs_for(entry))
+        files[folder / f"{entry.name}.md"] = entry_page(entry, recording_of(entry))
         for fixed in (False, True):
             path = folder / "downloads" / file_name(entry, fixed)
             files[path] = standalone_script(entry, fixed)
@@ -56,12 +47,13 @@ def row_of(entry: Entry) -> list[str]:
     link = f"[{as_text(entry.title)}]({entry.name})"
     if entry.symptom == "errors":
         message, _, cause = entry.title.rpartition(": ")
-        note = " (needs a GPU)" * (not entry.runs)
+        note = "" if entry.runs else " (needs a GPU)"
         return [f"`{message}`", f"[{as_text(cause)}]({entry.name}){note}"]
     if not entry.runs:
         return [link, "Needs a GPU: not reproduced"]
-    if isinstance(runs := runs_for(entry), str):
-        return [link, "Not run in this build"]
+    if not (recording := recording_of(entry)):
+        return [link, "Not recorded"]
+    runs = runs_in(recording)
     if entry.waits:
         functions = [f"`{own_line(entry, rank)}`" for rank in runs.wrong.ranks]
         return [link, " against ".join(functions)]
@@ -102,18 +94,14 @@ class HangTool(Generated):
 
     def markdown(self) -> str:
         tool = self.arguments[0]
-        entry = guide_entries()[tool]
-        if isinstance(runs := runs_for(entry), str):
-            return f"Not run in this build: {runs}"
+        entry = shown_in_guide()[tool]
+        if not (recording := recording_of(entry)):
+            return NOT_RECORDED
         text = ""
-        for index, rank in enumerate(runs.wrong.ranks):
-            shown = main_stack(rank) if tool == "stacks" else cut(rank.error, 190)
-            text += output(f"Rank {index}, at {own_line(entry, rank)}", shown)
-        origin = (
-            f"From {entry.ranks} CPU ranks over gloo ({runs.cpu}), with torch "
-            f"{runs.versions['torch']}."
-        )
-        return text + fenced("{container} provenance", origin)
+        for index, rank in enumerate(runs_in(recording).wrong.ranks):
+            said = main_stack(rank) if tool == "stacks" else cut(rank.error, 190)
+            text += output(f"Rank {index}, at {own_line(entry, rank)}", said)
+        return text + fenced("{container} provenance", f"From {recording.origin}.")
 
 
 def setup(app: Sphinx) -> dict[str, Any]:

@@ -1,47 +1,57 @@
-"""Has myst-nb execute the concept pages, and again when what they measure changes."""
+"""Shows each cell of a concept page as its recorded output, with its code folded."""
 
-import os
-from importlib import metadata
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from jupyter_client import AsyncKernelManager
+from directives import Generated, fenced
+from docutils.parsers.rst import directives
+from gallery import write_if_changed
+from lab.pages import recordable_page
+from shown import NOT_RECORDED, shown
 from sphinx.application import Sphinx
-from sphinx.config import Config
 
-PACKAGE = Path(__file__).resolve().parents[2] / "fsdp2_cookbook"
-
-
-def configure(app: Sphinx, config: Config) -> None:
-    config.nb_execution_mode = "force"
-    config.nb_execution_raise_on_error = True
-    config.nb_execution_timeout = 900  # a cell may have to run the experiments
-    config.nb_output_stderr = "warn"
-    config.nb_render_markdown_format = "myst"
-    config.nb_code_prompt_show = "Show the check"
-    config.nb_code_prompt_hide = "Hide the check"
-    # Or a "python3" kernel in the user's home could take the place of this Python's.
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
-    # myst-nb has no setting for this, and each kernel warns without it.
-    AsyncKernelManager.transport_encryption = "auto"  # type: ignore[assignment]
+from fsdp2_cookbook.processes.recordings import Recording
 
 
-def depend_on_code(app: Sphinx, docname: str, source: list[str]) -> None:
-    if docname.startswith("concepts/"):
-        torch = metadata.distribution("torch").locate_file("torch/version.py")
-        ours = (app.srcdir / "concepts").rglob("*.py")
-        for path in (Path(str(torch)), *ours, *PACKAGE.glob("kit/**/*.py")):
-            app.env.note_dependency(path)
+class Cell(Generated):
+    """Python that ``make record`` runs. ``:alt:`` describes the chart that it draws."""
+
+    has_content = True
+    option_spec: ClassVar = {"alt": directives.unchanged, "no-code": directives.flag}
+
+    def markdown(self) -> str:
+        page = self.env.docname.removeprefix("concepts/")
+        index = self.env.new_serialno("cell")
+        if recording := shown(recordable_page(page)):
+            outputs = recording.output["cells"][index]
+            parts = [self.part(recording, kind, text) for kind, text in outputs]
+        else:
+            parts = [NOT_RECORDED]
+        if "no-code" not in self.options:
+            parts.append("<details><summary>Show the check</summary>")
+            parts += [fenced("python", "\n".join(self.content)), "</details>"]
+        return fenced("{container} cell", "\n\n".join(parts))
+
+    def part(self, recording: Recording, kind: str, text: str) -> str:
+        if kind == "html":
+            return fenced("{raw} html", text)
+        if kind == "svg":
+            path = f"{self.env.docname}-{text}".replace("/", "/charts/")
+            write_if_changed(self.env.srcdir / path, recording.files[text])
+            options = f":alt: {self.options['alt']}\n:class: recorded-figure diagram"
+            return fenced(f"{{image}} /{path}", options)
+        if kind == "provenance":
+            origin = f"Measured on {recording.origin}. None of it has run on a GPU."
+            return fenced("{container} provenance", f"{text} {origin}")
+        return text
 
 
 def add_assets(app: Sphinx, pagename: str, *_: Any) -> None:
     if pagename.startswith("concepts/"):
-        app.add_css_file("concepts.css", priority=900)  # after myst-nb's
+        app.add_css_file("concepts.css")
         app.add_js_file("concepts.js")
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
-    app.connect("config-inited", configure)
-    app.connect("source-read", depend_on_code)
+    app.add_directive("cell", Cell)
     app.connect("html-page-context", add_assets)
     return {"parallel_read_safe": True}

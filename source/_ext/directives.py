@@ -2,27 +2,22 @@
 
 import difflib
 import json
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from docutils import nodes
 from docutils.parsers.rst import directives
-from gallery import docname_of, recording_for
+from gallery import docname_of
+from recorded_commands import check_report, recipe_help, run_command
+from shown import NOT_RECORDED, recording_for, shown
 from sphinx.application import Sphinx
-from sphinx.errors import ExtensionError
 from sphinx.util.docutils import SphinxDirective
 
-from fsdp2_cookbook.catalogue.entries import find_entry
 from fsdp2_cookbook.migrate.python_code import migrate_python
-from fsdp2_cookbook.processes.machine import cpu_description
+from fsdp2_cookbook.processes.recordings import Recording
 from fsdp2_cookbook.recipe_files import RECIPES
 from fsdp2_cookbook.runner.cells import split_cells
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
-from fsdp2_cookbook.runner.recording import Recording, fingerprint
+from fsdp2_cookbook.runner.recording import recipe_fingerprint
 
 
 class Generated(SphinxDirective):
@@ -47,14 +42,6 @@ def recorded(text: str, hardware: str) -> str:
     return fenced("{container} recorded", block)
 
 
-def run_command(*args: str, cwd: str | None = None) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "fsdp2_cookbook", *args]
-    paths = os.pathsep.join([str(RECIPES.parent), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | {"COLUMNS": "86", "NO_COLOR": "1", "PYTHONPATH": paths}
-    env["CUDA_VISIBLE_DEVICES"] = ""  # the captions name the CPU
-    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
-
-
 class KeyLines(Generated):
     """A recipe's ``[key]`` cell."""
 
@@ -72,9 +59,9 @@ class RecordedOutput(Generated):
 
     def markdown(self) -> str:
         recording = recording_for(find_recipe(self.arguments[0]))
-        if isinstance(recording, str):
-            return f"Not run in this build: {recording}"
-        text = "".join(cell[0] for cell in recording.outputs)
+        if not recording:
+            return NOT_RECORDED
+        text = "".join(cell[0] for cell in recording.output["printed"])
         return recorded(text, recording.hardware)
 
 
@@ -84,6 +71,9 @@ class CommandHelp(Generated):
     optional_arguments = 3
 
     def markdown(self) -> str:
+        if self.arguments[-1:] == ["--"]:  # a recipe's own, which imports torch
+            recording = shown(recipe_help(self.arguments[1]))
+            return fenced("none", recording.output) if recording else NOT_RECORDED
         done = run_command(*self.arguments, "--help")
         done.check_returncode()
         return fenced("none", done.stdout)
@@ -95,15 +85,9 @@ class CheckReport(Generated):
     required_arguments = 1
 
     def markdown(self) -> str:
-        with tempfile.TemporaryDirectory() as folder:
-            script = find_entry(self.arguments[0]).script(fixed=False)
-            Path(folder, "train.py").write_text(script, encoding="utf-8")
-            done = run_command("check", "train.py", "--ranks=2", cwd=folder)
-        if done.returncode != 1:
-            raise ExtensionError(f"check found nothing:\n{done.stdout}{done.stderr}")
-        return recorded(
-            done.stdout.strip(), f"2 CPU ranks over gloo ({cpu_description()})"
-        )
+        if recording := shown(check_report(self.arguments[0])):
+            return recorded(recording.output, recording.hardware)
+        return NOT_RECORDED
 
 
 class MigrationDiff(Generated):
@@ -131,9 +115,10 @@ class WhatRanWhere(Generated):
         report = json.loads(path.read_bytes())
         checks = report["checks"]
         runs = {recipe: recording_for(recipe) for recipe in all_recipes()}
-        on_cpus = [r for r in runs.values() if isinstance(r, Recording) and not r.gpu]
+        on_cpus = [r for r in runs.values() if r and not r.gpu]
         cpus = "; ".join(sorted({run.cpu for run in on_cpus}))
-        text = f"CPU ranks ran over gloo ({cpus}). " * bool(cpus) + (
+        text = f"CPU ranks ran over gloo ({cpus}). " if cpus else ""
+        text += (
             f"The last column is the latest `make test-gpu`, of {report['date']}: "
             f"{report['hardware']}, torch {report['torch']}."
         )
@@ -142,19 +127,20 @@ class WhatRanWhere(Generated):
         for recipe, run in runs.items():
             check = checks.pop(recipe.name, None)
             result = describe(check) if check else "no record"
-            if check and check.get("code", fingerprint(recipe)) != fingerprint(recipe):
+            code = recipe_fingerprint(recipe)
+            if check and check.get("code", code) != code:
                 result += " (the code has changed since)"
             link = f"[{recipe.name}](/{docname_of(recipe)})"
-            cells = link, recipe.needs.lowest_torch, in_brief(run), result
+            cells = link, recipe.needs.lowest_torch, where_it_ran(run), result
             text += f"| {' | '.join(cells)} |\n"
         for name, check in checks.items():
             text += f"| {name} | | | {describe(check)}, as the code was then |\n"
         return text
 
 
-def in_brief(run: Recording | str) -> str:
-    if isinstance(run, str):
-        return run
+def where_it_ran(run: Recording | None) -> str:
+    if not run:
+        return "not recorded"
     ranks = run.hardware if run.gpu else f"{run.ranks} CPU ranks"
     return f"{ranks}, {run.seconds:.0f} s"
 

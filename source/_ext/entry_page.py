@@ -5,11 +5,13 @@ import re
 
 from directives import fenced
 from gallery import docname_of
+from shown import NOT_RECORDED
 
 from fsdp2_cookbook.catalogue.entries import Entry
 from fsdp2_cookbook.catalogue.evidence import failure_in, printed_in, waits_in
 from fsdp2_cookbook.catalogue.outcomes import Runs, is_mended
-from fsdp2_cookbook.catalogue.runs import file_name
+from fsdp2_cookbook.processes.recordings import Recording
+from fsdp2_cookbook.runner.entries import file_name, runs_in
 from fsdp2_cookbook.runner.recipes import find_recipe
 
 UPDATE_ERROR = (
@@ -33,15 +35,15 @@ def rubric(text: str) -> str:
     return fenced(f"{{rubric}} {text}", "")
 
 
-def what_happens(entry: Entry, runs: Runs | str) -> str:
+def what_happens(entry: Entry, runs: Runs | None) -> str:
     if not entry.runs:
         label = (
             "**This needs a GPU, and is not reproduced here.** The message is quoted "
             f"from torch's `{entry.quoted_from}`.\n\n"
         )
         return label + output("On GPUs", entry.on_gpus, "gone-wrong")
-    if isinstance(runs, str):
-        return f"**Not run in this build:** {runs}\n"
+    if not runs:
+        return NOT_RECORDED
     if is_mended(entry, runs):
         return f"This no longer happens, since torch {entry.mended_in}.\n"
     if entry.message:
@@ -49,26 +51,27 @@ def what_happens(entry: Entry, runs: Runs | str) -> str:
     if entry.waits:
         return output("The job hangs", waits_in(entry, runs.wrong), "gone-wrong")
     block = output("It ends with no error", printed_in(runs.wrong), "gone-wrong")
-    explained = "update error" in runs.wrong.text
-    return block + fenced("{container} provenance", UPDATE_ERROR) * explained
+    if "update error" in runs.wrong.text:
+        block += fenced("{container} provenance", UPDATE_ERROR)
+    return block
 
 
-def the_code(entry: Entry, runs: Runs | str) -> str:
+def the_code(entry: Entry, runs: Runs | None) -> str:
     wrong, fixed = (entry.job(fixed).splitlines() for fixed in (False, True))
     diff = list(difflib.unified_diff(wrong, fixed, n=2, lineterm=""))[3:]
     page = rubric("The code that goes wrong") + fenced("python", "\n".join(wrong))
-    if not entry.runs and not isinstance(runs, str):
+    if not entry.runs and runs:
         page += output("On CPU ranks, it runs", printed_in(runs.wrong))
     page += rubric("The fix")
     changes = "\n".join(re.sub("^@@.*", " …", line) for line in diff)
     page += f"```diff\n{changes}\n```\n"  # `fenced` would strip the first indent
-    if not isinstance(runs, str):
+    if runs:
         page += output("With the fix, on CPU ranks", printed_in(runs.fixed))
     whole = fenced("python", entry.script(fixed=True, measured=True))
     return page + fenced("{dropdown} The fixed script, with its measurement", whole)
 
 
-def run_box(entry: Entry, runs: Runs | str) -> str:
+def run_box(entry: Entry, recording: Recording | None) -> str:
     wrong, fixed = file_name(entry, fixed=False), file_name(entry, fixed=True)
     command = f"torchrun --standalone --nproc-per-node {entry.ranks} {wrong}"
     links = (
@@ -76,21 +79,17 @@ def run_box(entry: Entry, runs: Runs | str) -> str:
         f"{{download}}`Fixed script <downloads/{fixed}>`"
     )
     origin = f"The entry holds for `torch{entry.torch}`"
-    origin += f", and torch {entry.mended_in} mends it." if entry.mended_in else "."
-    if not isinstance(runs, str):
-        versions = ", ".join(f"{name} {v}" for name, v in runs.versions.items())
-        origin = (
-            f"Both ran on {entry.ranks} CPU ranks over gloo ({runs.cpu}), with "
-            f"{versions}, on {runs.date}, and not on GPUs. {origin}"
-        )
+    origin += f", and torch {entry.mended_in} fixes it." if entry.mended_in else "."
+    if recording:
+        origin = f"Both ran on {recording.origin}, and not on GPUs. {origin}"
     origin += " [How the entries work](index.md#how-the-entries-work)."
     body = fenced("bash", command) + fenced("{container} downloads", links)
     body += fenced("{container} provenance", origin)
     return rubric("Run it") + fenced("{container} run-box", body)
 
 
-def entry_page(entry: Entry, runs: Runs | str) -> str:
-    """``runs`` is the reason if there are none."""
+def entry_page(entry: Entry, recording: Recording | None) -> str:
+    runs = runs_in(recording) if recording else None
     parts = [f"# {as_text(entry.title)}", what_happens(entry, runs)]
     parts += [f"**Why.** {entry.why}", f"**Fix.** {entry.fix}", entry.notes]
     pointers = []
@@ -103,6 +102,7 @@ def entry_page(entry: Entry, runs: Runs | str) -> str:
         pointers.append("In a real job, [find the rank and the line](finding_a_hang).")
     if entry.see:
         links = [f"[](/{docname_of(find_recipe(name))})" for name in entry.see]
-        pointers.append(f"Recipe{'s' * (len(links) > 1)}: {'; '.join(links)}.")
-    parts += [the_code(entry, runs), " ".join(pointers), run_box(entry, runs)]
+        noun = "Recipes" if len(links) > 1 else "Recipe"
+        pointers.append(f"{noun}: {'; '.join(links)}.")
+    parts += [the_code(entry, runs), " ".join(pointers), run_box(entry, recording)]
     return "\n\n".join(filter(None, parts))

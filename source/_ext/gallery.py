@@ -2,23 +2,15 @@
 
 import io
 import zipfile
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from recipe_page import download_name, recipe_page
+from shown import recording_for
 from sphinx.application import Sphinx
-from sphinx.errors import ExtensionError
 
-from fsdp2_cookbook.runner.machine import is_strict, why_not_runnable
 from fsdp2_cookbook.runner.notebook import notebook_of
 from fsdp2_cookbook.runner.recipes import Recipe, all_recipes
-from fsdp2_cookbook.runner.recording import (
-    RecipeFailed,
-    Recording,
-    gpu_recording,
-    record,
-)
 from fsdp2_cookbook.runner.standalone import standalone_files
 
 
@@ -28,21 +20,6 @@ def reading_order(path: str) -> int:
 
 def docname_of(recipe: Recipe) -> str:
     return f"recipes/{recipe.section}/{recipe.name}"
-
-
-@cache
-def recording_for(recipe: Recipe) -> Recording | str:
-    """The run that a recipe's page shows, or why there is none."""
-    if on_gpus := gpu_recording(recipe):
-        return on_gpus
-    if reason := why_not_runnable(recipe):
-        if is_strict(reason):
-            raise ExtensionError(f"{recipe.name}: {reason}")
-        return reason
-    try:
-        return record(recipe)
-    except RecipeFailed as failure:
-        raise ExtensionError(str(failure)) from None
 
 
 def write_if_changed(path: Path, content: bytes) -> None:
@@ -84,10 +61,10 @@ def write_assets(app: Sphinx) -> None:
             f"downloads/{name}.ipynb": notebook_of(recipe).encode(),
             f"{name}.page": recipe_page(recipe, recording).encode(),
         }
-        if not isinstance(recording, str):
-            for figure in sorted(recording.folder.glob("*.png"), reverse=True):
-                files[f"images/{name}-{figure.name}"] = figure.read_bytes()
-                files[f"images/thumb/sphx_glr_{name}_thumb.png"] = figure.read_bytes()
+        if recording:
+            for file, figure in sorted(recording.files.items(), reverse=True):
+                files[f"images/{name}-{file}"] = figure
+                files[f"images/thumb/sphx_glr_{name}_thumb.png"] = figure  # the first
         for path, content in files.items():
             write_if_changed(folder / path, content)
 

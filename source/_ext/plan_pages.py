@@ -1,55 +1,19 @@
-"""Puts the planner's figures on pages. Its traces are kept in build/plan."""
+"""Puts the planner's figures on pages."""
 
-import hashlib
 import json
-import shlex
-from collections.abc import Callable
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from benchmark_tables import table
 from directives import Generated, fenced
+from recorded_commands import calculator, plan_output
+from shown import NOT_RECORDED, shown
 from sphinx.application import Sphinx
 
-from fsdp2_cookbook.cli import build_parser
-from fsdp2_cookbook.kit.launch import hush_torchao
-from fsdp2_cookbook.plan.command import plan
-from fsdp2_cookbook.plan.timeline import KINDS
-from fsdp2_cookbook.recipe_files import RECIPES
-from fsdp2_cookbook.runner.recipes import find_recipe
+from fsdp2_cookbook.plan.kinds import KINDS
+from fsdp2_cookbook.processes.recordings import read_recording
 
-ROOT = RECIPES.parent
-CACHE = ROOT / "build" / "plan"
 CALCULATOR = "will_it_fit"
-
-
-@cache
-def code_and_versions() -> bytes:
-    files = [
-        find_recipe("finetune").path,
-        Path(__file__).with_name("calculator_data.py"),
-    ]
-    for package in ("kit", "plan"):
-        files += sorted((ROOT / "fsdp2_cookbook" / package).glob("*.py"))
-    versions = [metadata.version(name) for name in ("torch", "transformers", "peft")]
-    return b"".join(file.read_bytes() for file in files) + " ".join(versions).encode()
-
-
-def cached(name: str, work: Callable[[], str]) -> str:
-    path = CACHE / hashlib.sha256(code_and_versions() + name.encode()).hexdigest()[:16]
-    if not path.exists():
-        hush_torchao()
-        CACHE.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(work(), encoding="utf-8")
-        path.with_suffix(".partial").replace(path)
-    return path.read_text(encoding="utf-8")
-
-
-def plan_output(arguments: str) -> str:
-    args = build_parser().parse_args(["plan", *shlex.split(arguments)])
-    return cached(arguments, lambda: plan(args))
 
 
 class PlanOutput(Generated):
@@ -59,9 +23,11 @@ class PlanOutput(Generated):
     final_argument_whitespace = True
 
     def markdown(self) -> str:
+        if not (recording := shown(plan_output(self.arguments[0]))):
+            return NOT_RECORDED
         caption = "From the planner, not measured on a GPU"
         options = f":class: recorded-output\n:caption: {caption}"
-        text = f"{options}\n\n{plan_output(self.arguments[0])}"
+        text = f"{options}\n\n{recording.output}"
         words = self.arguments[0].replace(" --seq-len", " \\\n    --seq-len")
         return fenced("bash", f"fsdp2-cookbook plan {words}") + fenced(
             "{container} recorded planned", fenced("{code-block} none", text)
@@ -76,7 +42,9 @@ class PlanFigure(Generated):
     has_content = True
 
     def markdown(self) -> str:
-        result = json.loads(plan_output(f"{self.arguments[0]} --json"))
+        if not (recording := shown(plan_output(f"{self.arguments[0]} --json"))):
+            return NOT_RECORDED
+        result = json.loads(recording.output)
         sizes = result | result["host_bytes"] | result["peak_by_kind"]
         figures = {
             k: f"{n / 2**30:,.1f} GiB" for k, n in sizes.items() if type(n) is int
@@ -132,17 +100,12 @@ def provenance(report: dict[str, Any]) -> str:
     return f"Measured on {report['hardware']}, with {versions}, on {report['date']}."
 
 
-def trace_for_calculator() -> str:
-    from calculator_data import calculator_data  # it imports transformers
-
-    data = calculator_data() | {"kinds": KINDS}
-    return json.dumps(data, separators=(",", ":"))
-
-
 def write_calculator_data(app: Sphinx) -> None:
     static = Path(app.outdir, "_static")
     static.mkdir(parents=True, exist_ok=True)
-    data = cached(CALCULATOR, trace_for_calculator)
+    # The page cannot do without, so stale figures stay until they are recorded anew.
+    recording = shown(calculator()) or read_recording(calculator().name)
+    data = recording.files["plans.json"].decode() if recording else "null"
     (static / "will_it_fit_data.js").write_text(f"const PLANS = {data};\n")
 
 

@@ -5,9 +5,11 @@ import shlex
 from collections import defaultdict
 from textwrap import indent
 
+from shown import NOT_RECORDED
+
+from fsdp2_cookbook.processes.recordings import Recording
 from fsdp2_cookbook.runner.cells import Cell, split_cells
 from fsdp2_cookbook.runner.recipes import Recipe
-from fsdp2_cookbook.runner.recording import Recording
 
 
 def directive(head: str, body: str = "", **options: str) -> str:
@@ -41,20 +43,21 @@ def labelled(outputs: list[str]) -> list[tuple[str, str]]:
             return "Output"
         if len(ranks) == len(outputs):
             return "Output of every rank"
-        return f"Output of rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        return f"Output of {noun} {', '.join(map(str, ranks))}"
 
     return [(label(ranks), text) for text, ranks in ranks_of.items()]
 
 
 def recorded(recipe: Recipe, recording: Recording, index: int) -> str:
     page = ""
-    for label, text in labelled(recording.outputs[index]):
+    for label, text in labelled(recording.output["printed"][index]):
         # Only \n may end a line here: the output must stay inside its block.
         text = "\n".join(text.splitlines())
         options = {"caption": label, "class_": "recorded-output"}
         block = directive("code-block:: none", text, **options)
         page += directive("container:: recorded", block)
-    for file, alt in recording.figures[index].items():
+    for file, alt in recording.output["figures"][index].items():
         path = f"images/{recipe.name}-{file}"
         page += directive(f"image:: {path}", alt=alt, class_="recorded-figure")
     return page
@@ -64,12 +67,14 @@ def download_name(recipe: Recipe) -> str:
     return f"{recipe.name}.{'zip' if recipe.has_kit_folder else 'py'}"
 
 
-def run_box(recipe: Recipe, recording: Recording | str) -> str:
-    ranks = recipe.needs.ranks if isinstance(recording, str) else recording.ranks
+def run_box(recipe: Recipe, recording: Recording | None) -> str:
+    ranks = recording.ranks if recording else recipe.needs.ranks
     args = shlex.join(recipe.needs.recorded_args)
     ours = f"fsdp2-cookbook run {recipe.name}"
-    ours += f" --ranks {ranks}" * (ranks != recipe.needs.ranks)
-    ours += f" -- {args}" * bool(args)
+    if ranks != recipe.needs.ranks:
+        ours += f" --ranks {ranks}"
+    if args:
+        ours += f" -- {args}"
     plain = f"torchrun --standalone --nproc-per-node {ranks} {recipe.name}.py {args}"
     commands = f"{ours}\n# or, once downloaded:\n{plain}"
     what = "Script and its kit (.zip)" if recipe.has_kit_folder else "Standalone script"
@@ -77,15 +82,13 @@ def run_box(recipe: Recipe, recording: Recording | str) -> str:
         f":download:`{what} <downloads/{download_name(recipe)}>` "
         f":download:`Notebook <downloads/{recipe.name}.ipynb>`"
     )
-    if isinstance(recording, str):
-        origin = f"**Not run in this build**, so the page shows no output: {recording}"
-    else:
-        versions = ", ".join(f"{name} {v}" for name, v in recording.versions.items())
+    if recording:
         origin = (
-            f"The output below is from {recording.hardware}, with {versions}. The run "
-            f"took {recording.seconds:.0f} s on {recording.date}. "
-            ":doc:`/what_ran_where` lists the GPU runs."
+            f"The output below is from {recording.origin}. The run took "
+            f"{recording.seconds:.0f} s. :doc:`/what_ran_where` lists the GPU runs."
         )
+    else:
+        origin = NOT_RECORDED.replace("`", "``")
     body = directive("code-block:: bash", commands)
     body += directive("container:: downloads", links)
     body += directive("container:: provenance", origin)
@@ -97,8 +100,7 @@ def key_lines(cells: list[Cell]) -> str:
     return directive("rubric:: The lines that matter") + blocks
 
 
-def recipe_page(recipe: Recipe, recording: Recording | str) -> str:
-    """``recording`` is the reason if there is none."""
+def recipe_page(recipe: Recipe, recording: Recording | None) -> str:
     cells = split_cells(recipe.source)
     page = f"{cells[0].prose}\n\n{key_lines(cells)}"
     page += directive("rubric:: Run it") + run_box(recipe, recording)
@@ -108,7 +110,7 @@ def recipe_page(recipe: Recipe, recording: Recording | str) -> str:
             page += directive("dropdown:: Imports and set-up", code_block(cell.code))
         else:
             page += f"{cell.prose}\n\n" + (code_block(cell.code) if cell.code else "")
-        if cell.code and not isinstance(recording, str):
+        if cell.code and recording:
             page += recorded(recipe, recording, index)
             index += 1
     return page

@@ -9,7 +9,7 @@ from sphinx.application import Sphinx
 
 UNREAD = nodes.section | nodes.raw | nodes.Invisible | nodes.image | nodes.rubric
 BOILERPLATE = {"run-box", "toctree-wrapper", "sphx-glr-thumbnails"}
-OUTPUT_LANGUAGES = {"none", "text", "pytb", "myst-ansi"}
+OUTPUT_LANGUAGES = {"none", "text", "pytb"}
 
 
 def pieces_of(parent: nodes.Element) -> Iterator[tuple[str, str]]:

@@ -18,17 +18,16 @@ function fold(output, lines) {
   output.parentElement.after(button);
 }
 
-/** The theme leaves its toggles nameless, and myst-nb's names hide their visible words. */
+/** The theme leaves its toggles nameless. */
 function nameControls() {
   for (const toggle of document.querySelectorAll("summary:has(> .toctree-toggle)")) {
     toggle.setAttribute("aria-label", `Pages under ${toggle.closest("li").querySelector("a").textContent}`);
   }
-  for (const toggle of document.querySelectorAll(".cell summary")) toggle.removeAttribute("aria-label");
 }
 
 document.addEventListener("DOMContentLoaded", () => {
   nameControls();
-  for (const output of document.querySelectorAll(".highlight-none pre:not(.planned *), .cell_output pre")) {
+  for (const output of document.querySelectorAll(".highlight-none pre:not(.planned *)")) {
     const lines = output.textContent.trimEnd().split("\n").length;
     if (lines > MOST_LINES_UNFOLDED) fold(output, lines);
   }

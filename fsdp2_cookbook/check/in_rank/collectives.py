@@ -39,7 +39,9 @@ class CollectiveWatch:
             names = self.models.named(internals.shards_in(members))
             everything = self.models.named(internals.shards_of(group))
             absent = [name for name in everything if name not in names]
-            text = some_of(names) + f" (without {some_of(absent)})" * bool(absent)
+            text = some_of(names)
+            if absent:
+                text += f" (without {some_of(absent)})"
             labels[places] = text, (self.models.groups[group].key, places)
         self.this_thread.label = labels[places]
 

@@ -16,8 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...kit.errors import UserError
-from ...processes.forked import become_rank
-from ...processes.torchrun import kill_tree
+from ...processes.ranks import become_rank, kill_tree
 from ..events import Ended, Failed, Moved
 from .channel import Channel, main_frame
 from .watch import Watch

@@ -1,15 +1,17 @@
 """Charts as SVG, small enough that their text can be read on a phone."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
-from IPython.display import SVG, display
 from matplotlib.figure import Figure
 
 from fsdp2_cookbook.kit.plots import GREY, PALETTE
+
+from .show import SHOWN
 
 BLUE, ORANGE, GREEN, PINK, SKY, RED = PALETTE
 KIND_COLOURS = {
@@ -26,7 +28,7 @@ KIND_COLOURS = {
 
 @contextmanager
 def chart(height: float, panels: int = 1) -> Iterator[Any]:
-    """Yield axes, one above the other. The cell's metadata gives the alt text."""
+    """Yield axes, one above the other. The cell's options give the alt text."""
     style: Any = {
         "axes.spines.top": False,
         "axes.spines.right": False,
@@ -41,7 +43,17 @@ def chart(height: float, panels: int = 1) -> Iterator[Any]:
         yield canvas.subplots(panels, sharey=True)
         text = io.StringIO()
         canvas.savefig(text, format="svg", metadata={"Date": None})
-    display(SVG(text.getvalue()))
+    SHOWN.append(("svg", without_needless_points(text.getvalue())))
+
+
+def without_needless_points(svg: str) -> str:
+    """Round each line's points to 0.1 pt, and keep only the ends of a level stretch."""
+    svg = re.sub(r"(?m)^L (\S+) (\S+) $", rounded, svg)
+    return re.sub(r"(?m)^(L \S+ (\S+)\n)(?:L \S+ \2\n)+(L \S+ \2\n)", r"\1\3", svg)
+
+
+def rounded(point: re.Match[str]) -> str:
+    return f"L {float(point[1]):.1f} {float(point[2]):.1f}"
 
 
 def memory_through_a_step(traces: Mapping[str, Any]) -> None:

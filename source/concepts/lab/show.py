@@ -1,10 +1,9 @@
-"""Tables and provenance, as outputs of a notebook's cell."""
+"""Tables and provenance, as outputs of a page's cell."""
 
 from collections.abc import Mapping, Sequence
 
-from IPython.display import Markdown, display
-
-from .results import measured
+# What the running cell has shown so far: each output's kind, and its text.
+SHOWN: list[tuple[str, str]] = []
 
 
 def table(rows: Sequence[Mapping[str, object]], align: str = "") -> None:
@@ -17,12 +16,12 @@ def table(rows: Sequence[Mapping[str, object]], align: str = "") -> None:
 
 
 def say(text: str) -> None:
-    display(Markdown(text))
+    SHOWN.append(("markdown", text))
 
 
 def provenance(what: str) -> None:
-    text = f"{what} Measured on {measured('hardware')}. None of it has run on a GPU."
-    say(f"```{{container}} provenance\n{text}\n```")
+    """The page adds where and when it was measured."""
+    SHOWN.append(("provenance", what))
 
 
 def megabytes(nbytes: float) -> str:

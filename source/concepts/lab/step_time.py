@@ -58,7 +58,7 @@ class Job:
         block = self.shape.block
         forward = 2 * block * tokens / SPEED
         sharded = self.gather(block) + self.reduce_scatter(block)
-        replicated = self.all_reduce(block) * last
+        replicated = self.all_reduce(block) if last else 0
         # The two run side by side only if the first stays off the network.
         both = max(sharded, replicated) if self.shards == NODE else sharded + replicated
         each = max(0, self.gather(block) - forward) + max(0, both - 2 * forward)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from IPython.display import HTML, display
+from .show import SHOWN
 
 SHARDED = {"weight shards": 4, "optimizer state": 8, "gradient shards": 4}  # bytes each
 KINDS = (*SHARDED, "gathered weights", "whole gradients", "buffers", "activations")
@@ -201,4 +201,4 @@ class Stepper:
 
 
 def step_through(ranks: Sequence[Any]) -> None:
-    display(HTML(Stepper(ranks).html()))
+    SHOWN.append(("html", Stepper(ranks).html()))

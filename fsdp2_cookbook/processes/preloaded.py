@@ -1,0 +1,27 @@
+"""The fork server imports this, so that no rank has to import these again."""
+
+import gc
+from contextlib import suppress
+from importlib import import_module
+
+from ..kit.launch import hush_torchao
+
+MODULES = [
+    "torch.distributed.checkpoint",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch._dynamo",  # the first optimizer imports it
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+]
+
+hush_torchao()
+for name in MODULES:
+    with suppress(ImportError):  # the extras may not be installed
+        import_module(name)
+gc.freeze()  # or a rank's garbage collection would visit, and so copy, all of that
