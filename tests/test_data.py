@@ -318,6 +318,7 @@ def test_other_fields_case_and_empty_records_change_nothing(tmp_path):
         ("a.json", '[{"text": "\\ud800"}]', "line 1.* surrogate"),
         ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", b'[{"text": "a\n\xff"}]', "line 2: not utf-8"),
+        ("a.json", '[{"text": "a"}]\n{"text": "b"}', "line 2: .* mixes arrays"),
         ("a.arrow", "ARROW1", "unreadable"),
         ("a.tar.gz", gzip.compress(b"text", mtime=0), "cannot read .tar"),
         ("a.parquet", "PAR1", "unreadable"),

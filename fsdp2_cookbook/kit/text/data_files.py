@@ -4,6 +4,7 @@ import glob
 import json
 import re
 from collections.abc import Iterator
+from os.path import expanduser  # unlike Path's, it accepts ~unknown
 from pathlib import Path
 
 from ..errors import UserError, explaining
@@ -39,7 +40,7 @@ def files_below(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def matches_of(name: str) -> list[Path]:
-    if (path := Path(name).expanduser()).exists():
+    if (path := Path(expanduser(name))).exists():
         return [path]
     paths = map(Path, sorted(glob.glob(str(path), recursive=True)))
     # ** matches the folders and also what they hold.
@@ -48,7 +49,7 @@ def matches_of(name: str) -> list[Path]:
 
 def dataset_splits(name: str) -> dict[str, list[Path]] | None:
     """The files of each split, if this is a saved dataset or one on the hub."""
-    path = Path(name).expanduser()
+    path = Path(expanduser(name))
     if (index := path / "dataset_dict.json").is_file():
         with explaining(f"{index} is damaged"):
             splits = json.loads(index.read_bytes())["splits"]

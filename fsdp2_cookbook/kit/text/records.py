@@ -78,7 +78,7 @@ class JsonFile:
         self.path, self.where, self.unfinished = path, str(path), 0
 
     def events(self) -> Iterator[tuple[str, Any]]:
-        found, rest, depth = ijson.sendable_list(), "", 0
+        found, rest, depth, first = ijson.sendable_list(), "", 0, ""
         # The C backend refuses 64-bit hashes, and hides half a surrogate pair.
         backend = ijson.get_backend("python")
         parser = backend.basic_parse_coro(found, multiple_values=True, use_float=True)
@@ -93,6 +93,8 @@ class JsonFile:
                 parser.send(text[:cut].encode() or b" ")
                 rest = text[cut:]
                 for event, value in found:
+                    if not depth and event != (first := first or event):
+                        raise ValueError("it mixes arrays with other values")
                     if (depth := depth + NESTING.get(event, 0)) > 500:
                         raise RecursionError("it is nested too deeply")
                     yield event, value

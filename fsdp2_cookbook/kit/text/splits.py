@@ -67,7 +67,8 @@ class ChosenFiles:
 
 def in_short(files: Sequence[Path]) -> str:
     more = f" and {len(files) - 5:,} more" if len(files) > 5 else ""
-    return ", ".join(map(str, files[:5])) + more
+    names = ", ".join(map(str, files[:5]))
+    return names.encode(errors="replace").decode() + more  # a name may not be Unicode
 
 
 def choose_files(
@@ -126,7 +127,7 @@ def each_once(files: list[Path], chosen: ChosenFiles) -> dict[tuple[int, int], P
 
 def warn_of_named_splits(data: Sequence[str], chosen: ChosenFiles) -> None:
     """A shell expands ``data/*`` into names, and a named file is always read."""
-    named = {Path(name).expanduser() for name in data}
+    named = {Path(os.path.expanduser(name)) for name in data}
     splits = group_by_split([file for file in chosen.train if file in named])
     others = [
         f for split in splits if split not in ("train", "") for f in splits[split]
@@ -148,7 +149,7 @@ def splits_of(
             word if split in declared else split: declared[word]
             for word, split in words.items()
         }
-    matches, path = matches_of(name), Path(name).expanduser()
+    matches, path = matches_of(name), Path(os.path.expanduser(name))
     files = [file for match in matches for file in files_below(match)]
     written = written_by_runs(files, path, out)
     files = chosen.without(files, written, "in the folder of a run")

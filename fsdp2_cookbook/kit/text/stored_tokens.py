@@ -3,6 +3,7 @@
 That version read some data differently, so tokenising again would change the run.
 """
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +60,9 @@ def older_tokens(
         files = files_today(data, eval_data, out)
         written = (trained[0][0] / "index.json").stat().st_mtime_ns
         # A folder's own time shows that a file has left it.
-        named = [path for name in data if (path := Path(name).expanduser()).is_dir()]
+        named = [
+            path for name in data if (path := Path(os.path.expanduser(name))).is_dir()
+        ]
         paths, has_moved = [*files.train, *named], list(data) != before
         may_differ = has_moved or any(p.stat().st_ctime_ns > written for p in paths)
         if may_differ and reads_as_before(files, trained[0][0], text_field):
