@@ -164,8 +164,9 @@ def test_a_released_run_goes_on_as_the_release_would(run_copy, released, tmp_pat
         "--data=splits --eval-data=quotes.tsv --out=with_eval --seq-len=16 "
         "--global-batch=4 --lr=1e-2 --steps=4"
     )
-    outcome = run_copy("finetune", 2, "--model", MODEL, *flags.split())
-    assert outcome.ok and outcome.text.count(NOTICE) == 2, outcome.text
+    for ranks in 2, 1:  # the second launch reads the run.json that the first wrote
+        outcome = run_copy("finetune", ranks, "--model", MODEL, *flags.split())
+        assert outcome.ok and outcome.text.count(NOTICE) == 2, outcome.text
     lines = Path("resumed_by_the_release.jsonl").read_text().splitlines()
     expected = [json.loads(line) for line in lines]
     for key in "loss", "eval_loss":

@@ -69,7 +69,9 @@ def chosen(data, eval_data="", out=None):
         ("a.txt", "", "checksums.txt a.md5.txt LICENSE.txt manifest.txt"),
         ("train.jsonl", "", "dataset_info.json metadata.json stats.json _SUCCESS"),
         ("books.jsonl.00.gz books.jsonl.01.gz", "", "books.jsonl.bak"),
+        ("train.csv", "", "train_meta.json dataset-metadata.json"),
         ("metadata.jsonl", "", "README.md a.png"),
+        ("checksums.md metadata.rst", "", ""),
     ],
 )
 def test_layouts(train, validation, left_out, capsys):

@@ -77,7 +77,8 @@ def csv_records(path: Path, fields: Collection[str], head: Head) -> Records:
         skipinitialspace=f"{separator} " in header,
         strict=True,
     )
-    where, widths = f"{path}, line {start}", {}
+    where = f"{path}, line {start}"
+    widths: dict[int, str] = {}  # each with the first row that has it
     try:
         names = next(rows)
         for name in names:

@@ -121,7 +121,7 @@ class JsonFile:
         names = sorted(name for name, has_field in lists if has_field)
         if len(names) > 1:
             raise UserError(f"{self.path} has several lists of records: {names[:5]}")
-        return f"{(names or min(lists))[0]}.item" if lists else ""
+        return f"{names[0] if names else min(lists)[0]}.item" if lists else ""
 
     def records(self, fields: Collection[str]) -> Records:
         prefix = self.prefix_of_records(fields)

@@ -40,7 +40,7 @@ def mentions(parts: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
 def group_by_split(files: list[Path]) -> dict[str, list[Path]]:
     """Files of no split are under ``""``. Folders that hold them all do not count."""
     folders = [file.absolute().parent for file in files]
-    shared = len(Path(os.path.commonpath(folders or ["/"])).parts)
+    shared = len(Path(os.path.commonpath(folders or [Path("/")])).parts)
     found = {
         file: list(mentions(file.absolute().parts[shared:]))
         for file in files

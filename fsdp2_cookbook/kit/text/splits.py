@@ -17,17 +17,17 @@ from .data_files import (
     choose_split,
     dataset_splits,
     files_below,
-    format_of,
     matches_of,
 )
+from .records import RECORD_SUFFIXES, format_of
 from .split_names import SPLIT_OF_WORD, group_by_split
 
 METADATA = re.compile(
     r"(readme|licen[cs]e).*"
-    r"|(.*[._-])?((sha\d*|md5|b2|check)[_-]?sums?|sha\d+|md5|hashes)(\.\w+)?"
-    r"|(.*[._-])?(metadata|manifest|stats|statistics)\.json"
-    r"|(metadata|manifest)\.\w+"
-    r"|(dataset[_-])?(infos?|meta|dict|state|index|config|schema|croissant)\.json"
+    r"|(.*[._-])?((sha\d*|md5|b2|check)[_-]?sums?|sha\d+|md5|hashes)(\.(txt|json|csv))?"
+    r"|(.*[._-])?(meta|metadata|manifest|stats|statistics|schema)\.json"
+    r"|(metadata|manifest)\.(jsonl|[ct]sv|txt|ya?ml)"
+    r"|(dataset[_-])?(infos?|dict|state|index|config|croissant)\.json"
     r"|datapackage\.json|data(set)?[_-]?card\.md"
 )
 RUN_FILES = ("run.json", "metrics.jsonl", "tokens", "checkpoints", "model", "adapter")
@@ -75,7 +75,8 @@ def choose_files(
     data: Sequence[str], eval_data: Sequence[str], out: Path | None = None
 ) -> ChosenFiles:
     """In the order given, then by name. ``out`` is the run's own folder."""
-    chosen, unused = ChosenFiles(), []
+    chosen = ChosenFiles()
+    unused: list[tuple[str, list[Path]]] = []
     for name in eval_data:
         splits = splits_of(name, out, chosen)
         wanted = choose_split(name, splits, ["validation", "eval", "test", ""])
@@ -159,9 +160,12 @@ def splits_of(
     others = {file for file in files if format_of(file) not in DATA_SUFFIXES}
     others -= {*matches, *notes}  # a glob may ask for any type
     files = chosen.without(files, sorted(others), "of an unknown type")
-    is_lone = len(notes) == len(files)  # then they may be the data
-    lone = [f for f in notes if f in matches or format_of(f) in (".jsonl", ".csv")]
-    notes = [file for file in notes if not (is_lone and file in lone)]
+    if len(notes) == len(files):  # with nothing else there, some may be the data
+        notes = [
+            file
+            for file in notes
+            if file not in matches and format_of(file) not in RECORD_SUFFIXES
+        ]
     files = chosen.without(files, notes, "of checksums, metadata or notes")
     if not files and not written:
         raise UserError(f"{name} holds no {', '.join(DATA_SUFFIXES)} file of data")

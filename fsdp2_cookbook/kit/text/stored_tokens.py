@@ -42,7 +42,8 @@ def older_tokens(
     ):
         return None, None
     # The folders' keys hold paths and ctimes, which a copy loses. Checksums stay.
-    trained, others = [], []
+    trained: list[Tokens] = []
+    others: list[Tokens] = []
     for folder in sorted(own_folders(out / "tokens")):
         if (index := read_index(folder)) and index["format_version"] < CACHE_FORMAT:
             is_trained = summary.endswith(f" {short_checksum(index)}")
