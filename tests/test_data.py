@@ -186,9 +186,11 @@ def test_a_space_after_a_comma_is_layout_only_if_the_header_has_one(tmp_path):
 
 def test_what_python_writes_into_a_json_array(tmp_path):
     record = {"text": 'a": NaN', "score": float("nan"), "hash": 2**64 - 1, "f": 0.5}
-    (tmp_path / "a.json").write_text(json.dumps([record] * 3000))
-    found = [one for _, one in records.read_records(tmp_path / "a.json", ["text"])]
-    assert found == [record | {"score": None}] * 3000
+    content, path = json.dumps([record, record]), tmp_path / "a.json"
+    for cut in range(len(content)):  # where one part of the file ends
+        path.write_text(" " * (records.PART - cut) + content)
+        found = [one for _, one in records.read_records(path, ["text"])]
+        assert found == [record | {"score": None}] * 2
 
 
 @pytest.mark.parametrize(
