@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import transformers
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from fsdp2_cookbook.kit.hf.tokenizer import tokenizer_codec
 from fsdp2_cookbook.kit.text.documents import Reading
@@ -21,7 +21,7 @@ texts = [text.strip() for text in embedded_text().split("\n\n") if text.strip()]
 trained = ByteLevelBPETokenizer()
 trained.train_from_iterator(texts, 8000, special_tokens=["<end>"], show_progress=False)
 tokenizer = transformers.PreTrainedTokenizerFast(
-    tokenizer_object=trained, eos_token="<end>"
+    tokenizer_object=Tokenizer.from_str(trained.to_str()), eos_token="<end>"
 )
 codec = tokenizer_codec(tokenizer, "BPE")
 
