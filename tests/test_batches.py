@@ -1,10 +1,16 @@
-"""Cutting tokens into batches, and what is held out."""
+"""Cutting tokens into batches, packing them, and the validation split."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packed_records import records_of
 
 from fsdp2_cookbook.kit.run.schedule import samples_of_step
+from fsdp2_cookbook.kit.text.balancing import balanced_packs, token_slots
 from fsdp2_cookbook.kit.text.batches import MASKED, Rows, split_rows
 from fsdp2_cookbook.kit.text.embedded import embedded_text
 
@@ -27,16 +33,74 @@ def test_each_epoch_has_every_row_once(rows, batch, seed):
 
 
 @given(st.integers(1, 30), st.integers(0, 9000))
-def test_held_out_tokens_are_not_trained_on(length, extra):
+def test_validation_tokens_are_not_trained_on(length, extra):
     tokens = np.arange(2 * (length + 1) + extra)
-    train, held_out = split_rows(Rows(tokens, length))
-    assert [*train.tokens, *held_out.tokens] == [*tokens]
-    assert len(train) >= 1 and 1 <= len(held_out) <= 256
+    train, validation = split_rows(Rows(tokens, length))
+    assert [*train.tokens, *validation.tokens] == [*tokens]
+    assert len(train) >= 1 and 1 <= len(validation) <= 256
 
 
-def test_the_embedded_text_does_not_leak_into_its_held_out_part():
+def test_the_embedded_text_does_not_leak_into_its_validation_part():
     words = embedded_text().split()
     cut = len(words) * 19 // 20
     runs = [tuple(words[at : at + 12]) for at in range(len(words) - 12)]
     seen = set(runs[: cut - 12])
     assert sum(run in seen for run in runs[cut:]) < 0.05 * len(runs[cut:])
+
+
+LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=60)
+
+
+@given(LENGTHS, st.integers(1, 4), st.integers(1, 9))
+def test_packs_hold_each_record_once_in_no_more_rounds_than_padding(
+    lengths, size, ranks
+):
+    rounds = balanced_packs(lengths, size * 20, ranks)
+    packs = [pack for packs in rounds for pack in packs]
+    assert sorted(at for pack in packs for at in pack) == list(range(len(lengths)))
+    assert all(sum(lengths[at] for at in pack) <= size * 20 for pack in packs)
+    assert {len(packs) for packs in rounds} == {ranks}
+    assert len(rounds) <= math.ceil(len(lengths) / (size * ranks))
+
+
+@given(LENGTHS, st.integers(0, 50), st.integers(1, 3), st.integers(1, 5), st.booleans())
+def test_the_ranks_batches_hold_each_row_whole(lengths, text, size, ranks, packed):
+    rows = replace(records_of(lengths, 20, text), trim=True)
+    samples = [*range(len(rows)), 0]  # a step that crosses an epoch may repeat a row
+    lay_out = rows.packed_batches if packed else rows.padded_batches
+    each = [lay_out(samples, size, rank, ranks, "cpu") for rank in range(ranks)]
+    assert len({len(batches) for batches in each}) == 1
+    found = []
+    for batch in (batch for batches in each for batch in batches):
+        assert batch.inputs.numel() <= size * 20
+        learned = (batch.targets.flatten() != MASKED).nonzero().flatten()
+        assert batch.boundaries["learned"].equal(learned) and batch.tokens == len(
+            learned
+        )
+        pairs = np.stack([batch.inputs, batch.targets], axis=1)
+        if packed:
+            starts = np.flatnonzero(batch.boundaries["position_ids"] == 0)
+            pairs = np.split(pairs[0], starts[1:], axis=1)
+        for pair in pairs:
+            if (targets := np.flatnonzero(pair[1] != MASKED)).size:
+                found.append(pair[:, : targets[-1] + 1].tolist())
+    expected = [rows.inputs_and_targets(row).tolist() for row in samples]
+    assert sorted(found) == sorted(expected)
+    assert rows.lengths(samples) == [len(inputs) for inputs, _ in expected]
+    assert rows.count_targets(samples) == sum(b.tokens for one in each for b in one)
+
+
+@pytest.mark.parametrize(("ranks", "most"), [(8, 0.10), (64, 0.15), (512, 0.15)])
+def test_packs_of_chats_leave_few_token_slots_empty(ranks, most):
+    steps = np.random.default_rng(0).lognormal(math.log(490), 0.8, (10, 8 * ranks))
+    steps = steps.clip(1, 4096).astype(int)
+    slots = sum(
+        token_slots(balanced_packs(lengths, 4096, ranks), lengths)
+        for lengths in steps.tolist()
+    )
+    assert 0 <= 1 - steps.sum() / slots < most
+
+
+def test_a_record_longer_than_a_pack_is_refused():
+    with pytest.raises(ValueError, match="fits no pack"):
+        balanced_packs([3, 9], 8, 2)

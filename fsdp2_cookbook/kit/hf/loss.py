@@ -14,43 +14,58 @@ from .source import auxiliary_weight
 
 
 class SummedLoss:
-    """Hooks that take the loss in the root's forward, where the head is gathered."""
+    """Hooks that take the loss in the root's forward, where the head is gathered.
+
+    Given ``learned``, the indices of the unmasked targets, the head skips all others.
+    """
 
     def __init__(self, model: Any) -> None:
         self.head = model.get_output_embeddings()
         self.in_chunks = type(self.head) is nn.Linear
+        self.skips_masked = self.head is not None
         self.targets: Tensor | None = None
+        self.learned: Tensor | None = None
         self.hidden: Tensor | None = None
         model.register_forward_pre_hook(self.take_targets, with_kwargs=True)
         model.register_forward_hook(self.add_loss, prepend=True)  # before FSDP2's own
-        if self.in_chunks:
+        if self.head is not None:
             self.head.register_forward_pre_hook(self.take_hidden)
 
     def take_targets(self, _: Any, args: Any, options: dict[str, Any]) -> Any:
         self.targets = options.pop("targets", None)
+        self.learned = options.pop("learned", None)
         return args, options
 
     def take_hidden(self, _: Any, args: Any) -> Any:
-        if self.in_chunks and self.targets is not None:
-            self.hidden = args[0]
-            return args[0][:, :1]  # the model goes on with one position's logits
+        if self.targets is None:
+            return None
+        hidden, *rest = args
+        if self.skips_masked and self.learned is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, self.learned)[None]
+            self.targets = self.targets.flatten()[self.learned]
+        if self.in_chunks:
+            self.hidden = hidden
+            hidden = args[0][:, :1]  # the model goes on with one position's logits
+        return hidden, *rest
 
     def add_loss(self, _: Any, __: Any, output: Any) -> None:
         if self.targets is not None and self.hidden is not None:
             output["loss"] = loss_in_chunks(self.hidden, self.head, self.targets)
         elif self.targets is not None:
             output["loss"] = loss_of_logits(output.logits, self.targets)
-        self.targets = self.hidden = None
+        self.targets = self.learned = self.hidden = None
 
 
 def add_summed_loss(model: Any, device: torch.device) -> bool:
     """Return whether it comes in chunks, as it does if that equals the model's own."""
     loss = SummedLoss(model)
-    if loss.in_chunks:
-        tokens = torch.arange(1, 9, device=device)[None]
-        with evaluating(model):
+    tokens = torch.arange(1, 9, device=device)[None]
+    with evaluating(model), torch.compiler.set_stance("force_eager"):
+        if loss.in_chunks:
             checks = same_loss(model, tokens), leaves_logits_alone(model, tokens)
-        loss.in_chunks = all(from_every_rank(all(checks)))
+            loss.in_chunks = all(from_every_rank(all(checks)))
+        if not loss.in_chunks:
+            loss.skips_masked &= all(from_every_rank(same_loss(model, tokens)))
     if not loss.in_chunks:
         show("This model changes logits after its head, so the loss holds them all.")
     return loss.in_chunks
@@ -58,7 +73,8 @@ def add_summed_loss(model: Any, device: torch.device) -> bool:
 
 def same_loss(model: Any, tokens: Tensor) -> bool:
     targets = F.pad(tokens[:, 1:], (0, 1), value=MASKED)
-    ours = model(input_ids=tokens, targets=targets).loss / tokens[:, 1:].numel()
+    learned = torch.arange(tokens.size(1) - 1, device=tokens.device)
+    ours = model(input_ids=tokens, targets=targets, learned=learned).loss / len(learned)
     own = model(input_ids=tokens, labels=tokens)
     if getattr(own, "aux_loss", None) is not None:
         ours += auxiliary_weight(model) * own.aux_loss

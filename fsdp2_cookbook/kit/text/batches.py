@@ -1,5 +1,6 @@
 """Cuts tokens into batches that are the same at any rank count."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,10 +11,11 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..ranks import show
+from .balancing import balanced_packs, token_slots
 from .tokens import CONTEXT
 
 MASKED = -100  # the target that cross_entropy ignores
-MOST_HELD_OUT_ROWS = 256
+MOST_VALIDATION_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -21,99 +23,216 @@ class MicroBatch:
     inputs: torch.Tensor
     targets: torch.Tensor
     tokens: int  # unmasked targets, counted on the host
-    boundaries: dict[str, Any] = field(default_factory=dict)  # of packed records
+    # For a Hugging Face model: where records start, and which positions are learned.
+    boundaries: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Packed text as rows of ``length``, and after those a row for each dialogue.
+    """Text cut into rows of ``length``, and after those a row for each record.
 
-    A dialogue is alone in its row, with padding after it, so it attends to no other.
+    In a micro-batch the rows are either padded to one length, or packed end to end.
     """
 
     tokens: np.ndarray
     length: int
     dialogues: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
     bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
-    trim: bool = False  # cut a micro-batch to its longest row
+    trim: bool = False  # pad a micro-batch only to its longest row
+    packed: bool = False  # only for a model that keeps a pack's rows apart
+    varlen: bool = False  # give a pack the offsets that FlashAttention takes
 
     @property
     def text_rows(self) -> int:
-        return -(-max(len(self.tokens) - 1, 0) // self.length)
+        return math.ceil(max(len(self.tokens) - 1, 0) / self.length)
+
+    @property
+    def records(self) -> int:
+        return len(self.bounds) - 1
 
     @property
     def size(self) -> int:
         return len(self.tokens) + int(self.bounds[-1] - self.bounds[0])
 
     def __len__(self) -> int:
-        return self.text_rows + len(self.bounds) - 1
+        return self.text_rows + self.records
 
     def window(self, row: int) -> np.ndarray:
+        """A row's inputs, and one more token for the last target."""
         if (at := row - self.text_rows) >= 0:
             return self.dialogues[self.bounds[at] : self.bounds[at + 1]]
         return self.tokens[row * self.length : (row + 1) * self.length + 1]
 
+    def lengths(self, rows: Sequence[int]) -> list[int]:
+        """Each row's count of inputs, without reading its tokens."""
+        chosen = np.asarray(rows, np.int64)
+        lengths = np.minimum(self.length, len(self.tokens) - 1 - chosen * self.length)
+        is_record = chosen >= self.text_rows
+        at = chosen[is_record] - self.text_rows
+        lengths[is_record] = self.bounds[at + 1] - self.bounds[at] - 1
+        return lengths.tolist()
+
     def count_inputs(self, rows: Sequence[int]) -> int:
-        return sum(len(self.window(row)) - 1 for row in rows)
+        return sum(self.lengths(rows))
 
     def count_targets(self, rows: Sequence[int]) -> int:
-        return sum(int((self.window(row)[1:] < CONTEXT).sum()) for row in rows)
+        """All ranks must call this together, as each reads only some of the records."""
+        if not self.records:  # all of plain text is learned
+            return self.count_inputs(rows)
+        if dist.is_initialized():
+            rows = rows[dist.get_rank() :: dist.get_world_size()]
+        mine = sum(int((self.window(row)[1:] < CONTEXT).sum()) for row in rows)
+        total = torch.tensor(mine, device="cpu")
+        if dist.is_initialized():
+            dist.all_reduce(total)
+        return int(total)
+
+    def inputs_and_targets(self, row: int) -> np.ndarray:
+        window = self.window(row).astype(np.int64)
+        targets = np.where(window[1:] < CONTEXT, window[1:], MASKED)
+        return np.stack([window[:-1] % CONTEXT, targets])
 
     def share(self, rows: Sequence[int], rank: int, ranks: int) -> np.ndarray:
         """A rank's inputs and targets, padded so that all ranks have as many rows."""
-        share = np.zeros((2, -(-len(rows) // ranks), self.length), np.int64)
+        share = np.zeros((2, math.ceil(len(rows) / ranks), self.length), np.int64)
         share[1] = MASKED
         for place, row in enumerate(rows[rank::ranks]):
-            window = self.window(row).astype(np.int64)
-            targets = np.where(window[1:] < CONTEXT, window[1:], MASKED)
-            share[:, place, : len(targets)] = window[:-1] % CONTEXT, targets
+            pair = self.inputs_and_targets(row)
+            share[:, place, : pair.shape[1]] = pair
         return share
 
     def micro_batches(
         self, rows: Sequence[int], size: int, device: torch.device
     ) -> list[MicroBatch]:
-        share = self.share(rows, dist.get_rank(), dist.get_world_size())
-        on_device, batches = torch.from_numpy(share).to(device), []
+        """This rank's part of ``rows``. All ranks get as many micro-batches."""
+        lay_out = self.packed_batches if self.packed else self.padded_batches
+        return lay_out(rows, size, dist.get_rank(), dist.get_world_size(), device)
+
+    def padded_batches(
+        self,
+        rows: Sequence[int],
+        size: int,
+        rank: int,
+        ranks: int,
+        device: torch.device,
+    ) -> list[MicroBatch]:
+        trim = self.trim and self.records > 0
+        if trim:  # longest first, so that rows of like length run at the same time
+            rows = np.asarray(rows)[np.argsort(self.lengths(rows), kind="stable")[::-1]]
+        share, batches = self.share(rows, rank, ranks), []
         for first in range(0, share.shape[1], size):
-            real, length = share[1, first : first + size] != MASKED, self.length
-            if self.trim and len(self.bounds) > 1:
-                length = (real.nonzero()[1].max(initial=0) // 16 + 1) * 16
-            inputs, targets = on_device[:, first : first + size, :length].contiguous()
-            batches.append(MicroBatch(inputs, targets, int(real.sum())))
+            pairs = share[:, first : first + size]
+            if trim:
+                last_target = (pairs[1] != MASKED).nonzero()[1].max(initial=0)
+                pairs = pairs[:, :, : 16 * math.ceil((last_target + 1) / 16)]
+            batches.append(self.on_device(pairs, device))
         return batches
+
+    def packed_batches(
+        self,
+        rows: Sequence[int],
+        size: int,
+        rank: int,
+        ranks: int,
+        device: torch.device,
+    ) -> list[MicroBatch]:
+        # A rank with no record runs the collectives on this. A single token would do,
+        # but torch.compile would make a graph for it alone.
+        filler = np.array([[0, 0], [MASKED, MASKED]])[:, : self.length]
+        batches = []
+        for packs in balanced_packs(self.lengths(rows), size * self.length, ranks):
+            pairs = [self.inputs_and_targets(rows[at]) for at in packs[rank]] or [
+                filler
+            ]
+            batch = self.on_device(np.concatenate(pairs, axis=1)[:, None], device)
+            lengths = [pair.shape[1] for pair in pairs]
+            batch.boundaries.update(boundaries_of(lengths, self.varlen, device))
+            batches.append(batch)
+        return batches
+
+    def on_device(self, pairs: np.ndarray, device: torch.device) -> MicroBatch:
+        inputs, targets = torch.from_numpy(np.ascontiguousarray(pairs)).to(device)
+        # Found here, since on the GPU the host would have to wait for their count.
+        learned = np.flatnonzero(pairs[1] != MASKED)
+        more = {"learned": torch.from_numpy(learned).to(device)} if self.records else {}
+        return MicroBatch(inputs, targets, len(learned), more)
+
+
+def boundaries_of(
+    lengths: list[int], varlen: bool, device: torch.device
+) -> dict[str, Any]:
+    """transformers looks for positions that restart, but only if it has no cache."""
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    found = {"position_ids": torch.tensor(positions[None], device=device)}
+    options: dict[str, Any] = found | {"use_cache": False}
+    if varlen:  # or each layer would work these out, and wait for the GPU to do so
+        starts = torch.tensor(
+            np.cumsum([0, *lengths]), dtype=torch.int32, device=device
+        )
+        options |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+        options |= {"max_length_q": max(lengths), "max_length_k": max(lengths)}
+    return options
 
 
 def split_rows(
-    rows: Rows, held_out: Rows | None = None, name: str = "--data"
+    rows: Rows, validation: Rows | None = None, name: str = "--data"
 ) -> tuple[Rows, Rows]:
-    """Without ``held_out``, hold out the last twentieth of the text and dialogues."""
-    length, tokens, records = rows.length, len(rows.tokens), len(rows.bounds) - 1
-    needed = (length + 1) * (1 if held_out else 2)
-    if tokens < needed and records < (1 if held_out else 2):
+    """Without ``validation``, validate on the last 5% of the text and records."""
+    length, tokens, records = rows.length, len(rows.tokens), rows.records
+    least_rows = 1 if validation else 2
+    least_tokens = least_rows * (length + 1)
+    if tokens < least_tokens and records < least_rows:
         found = f"{records} record(s)" if records else f"{tokens:,} tokens"
-        wanted = "two" if records else f"{needed:,} for --seq-len {length}"
-        spare = "" if held_out else " and one to hold out"
+        wanted = "two" if records else f"{least_tokens:,} for --seq-len {length}"
+        spare = "" if validation else " and one for validation"
         raise UserError(
             f"{name} is too small: it has {found}, and needs at least {wanted}, "
             f"to have a sequence to train on{spare}."
         )
-    if held_out:
-        return rows, held_out
-    held = min(max(tokens // 20, length), MOST_HELD_OUT_ROWS * length) + 1
-    cut = tokens - held * (tokens >= needed)
-    last = records - min(max(records // 20, 1), MOST_HELD_OUT_ROWS) * (records > 1)
+    if validation:
+        return rows, validation
+    train_tokens, train_records = tokens, records  # a kind too small to split trains
+    if tokens >= least_tokens:
+        inputs = min(max(tokens // 20, length), MOST_VALIDATION_ROWS * length)
+        train_tokens -= inputs + 1  # one more for the last target
+    if records >= least_rows:
+        train_records -= min(max(records // 20, 1), MOST_VALIDATION_ROWS)
+    text, bounds = rows.tokens, rows.bounds
     return (
-        replace(rows, tokens=rows.tokens[:cut], bounds=rows.bounds[: last + 1]),
-        replace(rows, tokens=rows.tokens[cut:], bounds=rows.bounds[last:]),
+        replace(rows, tokens=text[:train_tokens], bounds=bounds[: train_records + 1]),
+        replace(rows, tokens=text[train_tokens:], bounds=bounds[train_records:]),
     )
 
 
-def warn_of_padding(global_batch: int) -> None:
+def warn_of_padding(
+    global_batch: int, rows: Rows | None = None, micro_batch: int = 1
+) -> None:
+    """Warn if the batch leaves ranks idle. Give ``rows`` if they may be packed."""
     ranks = dist.get_world_size()
+    batch = f"--global-batch {global_batch} on {ranks} ranks"
+    if rows and rows.packed:
+        if (idle := idle_share(rows, global_batch, micro_batch, ranks)) > 0.25:
+            show(
+                f"warning: with {batch}, the ranks wait for each other for about "
+                f"{idle:.0%} of each step. A larger batch is easier to balance."
+            )
+        return
     padding = -global_batch % ranks
     if padding > (global_batch + padding) / 10:
         show(
-            f"warning: --global-batch {global_batch} on {ranks} ranks makes "
+            f"warning: {batch} makes "
             f"{padding / (global_batch + padding):.0%} of each step padding. The "
             f"result is the same, but {global_batch + padding} would take no longer."
         )
+
+
+def idle_share(rows: Rows, global_batch: int, micro_batch: int, ranks: int) -> float:
+    """The share of the token slots that packing leaves empty, in some random steps."""
+    used = slots = 0
+    for samples in np.random.default_rng(0).integers(
+        len(rows), size=(16, global_batch)
+    ):
+        lengths = rows.lengths(samples)
+        rounds = balanced_packs(lengths, micro_batch * rows.length, ranks)
+        used, slots = used + sum(lengths), slots + token_slots(rounds, lengths)
+    return 1 - used / slots

@@ -1,7 +1,8 @@
-"""Held-out loss and sampled text. Every rank must call these together."""
+"""Validation loss and sampled text. Every rank must call these together."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -30,10 +31,10 @@ def validation_loss(
     micro_batch: int,
     device: torch.device,
 ) -> float:
-    """The mean over every held-out token, each counted once."""
+    """The mean over every validation token, each counted once."""
     everything = range(len(rows))
     total = torch.zeros((), dtype=torch.float64, device=device)
-    at_once = 16 * micro_batch * dist.get_world_size()  # --eval-data may be large
+    at_once = 64 * micro_batch * dist.get_world_size()  # --eval-data may be large
     with evaluating(model):
         for first in range(0, len(rows), at_once):
             some = everything[first : first + at_once]
@@ -46,7 +47,7 @@ def validation_loss(
 def sample_text(
     model: Any, codec: Codec, rows: Rows, count: int, device: torch.device
 ) -> str:
-    """Carry on the held-out text, or answer a held-out prompt, for ``count`` tokens.
+    """Continue the validation text, or answer its first prompt, for ``count`` tokens.
 
     Each forward gathers weights, so no rank may stop early at an end token.
     """
@@ -61,7 +62,8 @@ def sample_text(
             logits = getattr(output, "logits", output)[0, -1].float()
             chances = (logits / 0.7).softmax(-1)
             ids.append(int(torch.multinomial(chances, 1, generator=generator)))
-    if not rows.text_rows and codec.end in ids[given:]:
-        ids = ids[: ids.index(codec.end, given)]
+    if not rows.text_rows:
+        stops = codec.end, *codec.stops
+        ids[given:] = takewhile(lambda token: token not in stops, ids[given:])
     text = f"[{prompt}]{codec.decode(ids).removeprefix(prompt)}"
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

@@ -1,5 +1,6 @@
 """A Llama-style decoder: RMSNorm, rotary positions, SwiGLU, no biases."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +29,7 @@ def shape_of_size(parameters: int, vocabulary: int) -> LlamaShape:
     shapes = []
     for width in [*range(64, 256, 32), *range(256, 1024, 64), *range(1024, 24000, 128)]:
         head = 32 if width < 256 else 64 if width < 1024 else 128
-        hidden = -(-8 * width // (3 * head)) * head
+        hidden = math.ceil(8 * width / (3 * head)) * head
         for depth in (2 + width // 128, 3 + width // 128):
             shapes.append(LlamaShape(width, depth, width // head, hidden, vocabulary))
     return min(shapes, key=lambda shape: abs(shape.parameters - parameters))
@@ -85,7 +86,7 @@ class Llama(nn.Module):
         return loss_in_chunks(self.norm(x), self.head, targets)
 
     def initial_weight(self, name: str, generator: torch.Generator) -> Tensor:
-        """One whole parameter's first value, on the generator's device."""
+        """One whole parameter's initial value, on the generator's device."""
         weight = torch.empty(self.get_parameter(name).shape, device=generator.device)
         if weight.ndim == 1:
             return weight.fill_(1)
