@@ -11,10 +11,17 @@ import threading
 import pytest
 from support import HTML, ROOT
 
+NOT_INSTALLED = "matplotlib", "numpy", "torch", "transformers"  # by `make html`
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *args):
         pass
+
+    def end_headers(self):
+        self.send_header("Cache-Control", "max-age=3600")  # for the theme's scripts
+        super().end_headers()
 
 
 def find_chromium():
@@ -29,9 +36,14 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(scope="session")
-def site():
-    """The address of the site, built once and served on loopback."""
-    subprocess.run(["make", "html", f"PYTHON={sys.executable}"], cwd=ROOT, check=True)
+def site(tmp_path_factory):
+    """The address of the site, built once without torch, and served on loopback."""
+    stubs = tmp_path_factory.mktemp("absent")
+    for name in NOT_INSTALLED:
+        (stubs / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    env = os.environ | {"PYTHONPATH": str(stubs)}
+    command = ["make", "html", f"PYTHON={sys.executable}"]
+    subprocess.run(command, cwd=ROOT, env=env, check=True)
     handler = functools.partial(QuietHandler, directory=HTML)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -47,19 +59,14 @@ def browser(site, unless):
     path = find_chromium()
     unless(not path and "no Chromium on PATH, and CHROMIUM names none")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=[LOOPBACK_ONLY])
 
 
 @pytest.fixture
 def page(browser, site):
     """A tab that fails its test on a script error, a 404, or a request elsewhere."""
     tab, problems = browser.new_page(base_url=site), []
-
-    def block(route):
-        problems.append(route.request.url)
-        route.abort()
-
-    tab.route(lambda url: not url.startswith(site), block)
+    tab.on("request", lambda r: r.url.startswith(site) or problems.append(r.url))
     tab.on("pageerror", problems.append)
     tab.on("response", lambda r: r.status >= 400 and problems.append(r.url))
     yield tab

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
@@ -13,6 +15,13 @@ from fsdp2_cookbook.runner.standalone import copy_recipe
 pytest_plugins = ["browsing"]
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure():
+    """Ranks outnumber cores, and lose time if each wake-up preempts another rank."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may not allow it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from fsdp2_cookbook.catalogue import runs as running
 from fsdp2_cookbook.catalogue.entries import (
     all_entries,
     entries_for_error,
@@ -26,10 +25,11 @@ from fsdp2_cookbook.catalogue.outcomes import (
     why_not_installed,
     why_out_of_date,
 )
-from fsdp2_cookbook.catalogue.runs import run_script, runs_of, standalone_script
+from fsdp2_cookbook.catalogue.runs import run_script
 from fsdp2_cookbook.catalogue.versions import version_of
 from fsdp2_cookbook.kit.errors import UserError
 from fsdp2_cookbook.processes.torchrun import torchrun
+from fsdp2_cookbook.runner.entries import run_entry, runs_in, standalone_script
 from fsdp2_cookbook.runner.machine import is_strict
 
 TORCH_LIBRARIES = Path(find_spec("torch").origin).with_name("lib")
@@ -45,7 +45,7 @@ def for_each(entries):
 @for_each([*all_entries(), *guide_entries().values()])
 def test_the_wrong_version_goes_wrong_and_the_fix_works(entry, unless):
     unless(why_not_installed(entry))
-    runs = runs_of(entry)
+    runs = runs_in(run_entry(entry))
     if complaint := complaint_about(entry, runs):
         pytest.fail(complaint, pytrace=False)
     if reason := why_out_of_date(entry):
@@ -162,29 +162,8 @@ def test_an_entry_about_glibc_is_left_out_elsewhere(monkeypatch):
 
 
 @pytest.mark.ranks
-def test_runs_are_kept_until_the_code_changes(tmp_path, monkeypatch):
-    entry, started = find_entry("module_list"), []
-    real = runs_of(entry)
-
-    def replay(script, ranks, hang_expected=False):
-        started.append(script)
-        return real.fixed if script.startswith("# Fixed") else real.wrong
-
-    monkeypatch.setattr(running, "run_script", replay)
-    for version, count in [
-        (entry, 2),
-        (replace(entry, title="Other: words", code=f"{entry.code}# a comment\n"), 2),
-        (replace(entry, code=f"{entry.code}pass\n"), 4),
-        (replace(entry, message="never said"), 6),  # and a failure is not kept
-        (replace(entry, message="never said"), 8),
-    ]:
-        runs_of(version, tmp_path)
-        assert len(started) == count
-
-
-@pytest.mark.ranks
 def test_a_rank_that_works_for_long_is_no_hang():
-    work = "while dist.get_rank() == 0 and time.process_time() < 1.5:\n    pass\n"
+    work = "while dist.get_rank() == 0 and time.process_time() < 2.5:\n    pass\n"
     script = JOIN.format("'gloo'") + work + "dist.barrier()\n"
     assert run_script(script, ranks=2, hang_expected=True).ok
 
@@ -192,7 +171,7 @@ def test_a_rank_that_works_for_long_is_no_hang():
 @pytest.mark.ranks
 def test_stack_dumps_name_the_call_that_each_rank_waits_in():
     entry = guide_entries()["stacks"]
-    saver, other = runs_of(entry).wrong.ranks
+    saver, other = runs_in(run_entry(entry)).wrong.ranks
     assert " in save\n" in main_stack(saver) and " in barrier\n" in main_stack(other)
     assert own_line(entry, other) == "dist.barrier()"
 

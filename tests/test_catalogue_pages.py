@@ -6,15 +6,16 @@ from bs4 import BeautifulSoup
 from support import HTML, ROOT
 
 from fsdp2_cookbook.catalogue.entries import all_entries, find_entry
-from fsdp2_cookbook.catalogue.outcomes import is_mended, why_not_installed
-from fsdp2_cookbook.catalogue.runs import runs_of, standalone_script
+from fsdp2_cookbook.catalogue.outcomes import is_mended
+from fsdp2_cookbook.processes.recordings import current_recording
+from fsdp2_cookbook.runner.entries import recordable_entry, runs_in, standalone_script
 
 
 def article_of(page):
     return BeautifulSoup((HTML / page).read_bytes(), "html.parser").article
 
 
-def test_each_page_shows_its_code_and_what_really_happened(site):
+def test_each_page_shows_its_code_and_its_recording(site):
     listed = {a["href"] for a in article_of("troubleshooting/index.html")("a")}
     for entry in all_entries():
         assert f"{entry.name}.html" in listed
@@ -27,13 +28,12 @@ def test_each_page_shows_its_code_and_what_really_happened(site):
         ]
         assert downloads == [standalone_script(entry, fixed) for fixed in (False, True)]
         assert ("not reproduced here" in article.text) == (not entry.runs)
-        if why_not_installed(entry):
-            continue
 
-        runs = runs_of(entry)
+        recording = current_recording(recordable_entry(entry))
+        runs = runs_in(recording)
         first, *_, last = [block.text for block in article.select(".evidence pre")] * 2
         assert ": ".join(runs.fixed.measured) in last, entry.name
-        assert runs.cpu in article.text and runs.versions["torch"] in article.text
+        assert recording.origin in article.text
         if not entry.runs or is_mended(entry, runs):
             continue
         if entry.message:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT
+from sweeps import by_name, sampled
 
 from fsdp2_cookbook.catalogue.entries import all_entries, find_entry
 from fsdp2_cookbook.check import job, supervisor
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.ranks
 VARIATIONS = ROOT / "tests/check_scripts/variations.py"
 AS_THE_COMMAND_DOES = supervisor.process_context
 ENTRIES = [entry for entry in all_entries() if entry.runs]
+CORRECTED = {entry.finding: entry.name for entry in ENTRIES}.values()  # one for each id
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +83,7 @@ def test_a_watcher_that_fails_is_no_pass():
     assert status_of(report) == 2 and "check itself failed" in text_of(report)
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", sampled(ENTRIES, CORRECTED, by_name))
 def test_a_corrected_entry_is_clean(entry):
     report = check_entry(entry, fixed=True)
     assert status_of(report) == 0, text_of(report)

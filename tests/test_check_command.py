@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 from support import ROOT
+from sweeps import swept
 
+from fsdp2_cookbook.check.command import check
+from fsdp2_cookbook.kit.errors import UserError
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
@@ -74,8 +77,18 @@ def test_no_rank_outlives_the_command(number, tmp_path):
         assert run.returncode == 2 and "interrupted" in report and "rank 1 at" in report
 
 
+@pytest.mark.parametrize("ignored", [True, False])
+def test_an_ignored_hangup_stays_ignored(ignored, monkeypatch):
+    handlers = {signal.SIGHUP: signal.SIG_IGN if ignored else signal.SIG_DFL}
+    monkeypatch.setattr(signal, "getsignal", handlers.get)
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    with pytest.raises(UserError):
+        check(Path("absent.py"), 2, 5, [], as_json=False)
+    assert (handlers[signal.SIGHUP] == signal.SIG_IGN) == ignored
+
+
 @pytest.mark.ranks
-@pytest.mark.parametrize("scale, passes", [("ranks", True), ("1", False)])
+@pytest.mark.parametrize("scale, passes", [("ranks", True), swept("1", False)])
 def test_the_recipe_is_a_pytest_test(scale, passes, tmp_path):
     script = copy_recipe(find_recipe("test_your_training"), tmp_path)
     script.write_text(script.read_text().replace("loss * ranks", f"loss * {scale}"))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support import ROOT, metrics_of
+from sweeps import swept
 
 from fsdp2_cookbook.runner.recipes import all_recipes
 
@@ -56,7 +57,7 @@ def test_copy_never_overwrites_unasked(cookbook, tmp_path):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", swept("git")])
 def test_an_install_works_outside_the_checkout(way, tmp_path, short_text, unless):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]

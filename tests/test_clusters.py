@@ -16,6 +16,7 @@ from clusters import (
     why_no_namespaces,
 )
 from support import ROOT
+from sweeps import swept
 from torch.distributed.run import get_args_parser
 
 from fsdp2_cookbook.processes.ranks import kill_tree
@@ -29,7 +30,8 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def test_a_signal_to_the_launcher_leaves_45_seconds_to_save(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, swept(signal.SIGUSR1)])
+def test_a_signal_to_the_launcher_leaves_45_seconds_to_save(number, tmp_path):
     prepare_job(tmp_path)
     (tmp_path / "pause-1").touch()
     writer = tmp_path / "kit/run/checkpoints.py"
@@ -44,18 +46,17 @@ def test_a_signal_to_the_launcher_leaves_45_seconds_to_save(tmp_path):
     jobs, sent = {}, {}
     try:
         for name, launcher in launchers.items():
-            for number in (signal.SIGTERM, signal.SIGUSR1):
-                out = tmp_path / f"{name}-{number}"
-                command = [*launcher, *JOB, f"--out={out}"]
-                port = {"PORT": free_port()}
-                jobs[out] = subprocess.Popen(command, cwd=tmp_path, env=env | port)
-                wait_for_step(out, 1)
-                jobs[out].send_signal(number)
-                sent[out] = number, time.monotonic()
+            out = tmp_path / name
+            command = [*launcher, *JOB, f"--out={out}"]
+            port = {"PORT": free_port()}
+            jobs[out] = subprocess.Popen(command, cwd=tmp_path, env=env | port)
         for out, job in jobs.items():
-            number, when = sent[out]
+            wait_for_step(out, 1)
+            job.send_signal(number)
+            sent[out] = time.monotonic()
+        for out, job in jobs.items():
             assert job.wait(240) == (128 + number if "ours" in out.name else 1)
-            assert time.monotonic() - when > 45
+            assert time.monotonic() - sent[out] > 45
             assert [p.name for p in out.glob("checkpoints/*")] == ["step-00000001"]
     finally:
         for job in jobs.values():

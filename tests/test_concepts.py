@@ -1,18 +1,15 @@
-"""The concept pages: their picture, their checks, and when they run again."""
+"""The concept pages: their picture and their checks."""
 
 import copy
-import functools
-import json
-import os
-import subprocess
-import sys
 
-import jupytext
+import lab.results
 import pytest
+from lab import charts
+from lab.pages import cells_of, page_names, recordable_page, run_page
 from support import ROOT
 
-CONCEPTS = ROOT / "source/concepts"
-PAGES = sorted(path.stem for path in CONCEPTS.glob("*.md") if path.stem != "index")
+from fsdp2_cookbook.processes.recordings import RunFailed, current_recording
+
 BYTES_A_PARAMETER = {
     "weight shards": 4,
     "optimizer state": 8,
@@ -29,18 +26,13 @@ BARS = """bars => bars.map(bar => {
 })"""
 
 
-@pytest.fixture(scope="module")
-def results(site):
-    return json.loads((ROOT / "build/concepts/results.json").read_bytes())
+on_one_worker = pytest.mark.xdist_group("concepts")  # so the experiments run once
 
 
 @pytest.fixture
-def lab(monkeypatch):
-    monkeypatch.syspath_prepend(CONCEPTS)
-    import lab.results
-    import lab.show
-
-    return lab
+def results():
+    """What the picture was drawn from."""
+    return current_recording(recordable_page("how_fsdp2_works")).output
 
 
 def assert_shows(page, ranks, index):
@@ -123,10 +115,10 @@ def test_without_javascript_it_shows_one_moment_and_lists_all(browser, site, res
         assert page.locator("article noscript li:visible").count() == len(moments)
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_a_page_has_a_diagram_and_names_its_hardware(name, page, results):
+@pytest.mark.parametrize("name", page_names())
+def test_a_page_has_a_diagram_and_names_its_hardware(name, page):
     page.goto(f"concepts/{name}.html")
-    assert results["hardware"] in page.inner_text("article")
+    assert current_recording(recordable_page(name)).origin in page.inner_text("article")
     images = page.eval_on_selector_all(
         "article img", "all => all.map(i => [i.src, i.alt, i.naturalWidth])"
     )
@@ -170,70 +162,26 @@ def plant(data, path, wrong):
     plant(data[key], path.removeprefix(f"{key} "), wrong)
 
 
-@functools.cache
-def cells_of(name):
-    cells = jupytext.read(CONCEPTS / f"{name}.md").cells
-    return [cell.source for cell in cells if cell.cell_type == "code"]
+@pytest.mark.ranks
+@on_one_worker
+@pytest.mark.parametrize("name", page_names())
+def test_a_pages_checks_hold_in_a_fresh_run(name):
+    cells = run_page(name).output["cells"]
+    source = (ROOT / f"source/concepts/{name}.md").read_text()
+    assert len(cells) == source.count("```{cell}") and any(cells)
+    assert "assert" in "".join(cells_of(name))
 
 
+@pytest.mark.ranks
+@on_one_worker
 @pytest.mark.parametrize("name, path, wrong", WRONG, ids=[row[1] for row in WRONG])
-def test_a_wrong_measurement_fails_its_page(
-    name, path, wrong, results, lab, monkeypatch
-):
-    from lab import charts
-
-    experiment = path.split()[0]
+def test_a_wrong_measurement_fails_its_page(name, path, wrong, monkeypatch):
+    results, experiment = lab.results.run_experiments(), path.split()[0]
     data = results | {experiment: copy.deepcopy(results[experiment])}
-    for module in (lab.results, lab.show):
-        monkeypatch.setattr(module, "measured", data.get)
+    monkeypatch.setattr(lab.results, "run_experiments", lambda: data)
     for drawing in ("memory_through_a_step", "memory_at_the_peak", "share_computing"):
         monkeypatch.setattr(charts, drawing, lambda *_: None)
-    code = "\n".join(cells_of(name))
-    exec(code, {})
+    run_page(name)
     plant(data, path, wrong)
-    with pytest.raises(AssertionError):
-        exec(code, {})
-
-
-def test_measurements_go_stale_with_the_code_that_they_ran(lab, tmp_path, monkeypatch):
-    monkeypatch.setattr(lab.results, "ROOT", tmp_path)
-    monkeypatch.setattr(lab.results, "PAGES", tmp_path)
-    seen = set()
-    for name in ("measure.py", "lab/on_ranks/a.py", "fsdp2_cookbook/kit/b.py"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        for text in ("x = 1", "x = 2"):
-            (tmp_path / name).write_text(text)
-            seen.add(lab.results.fingerprint())
-    monkeypatch.setattr(lab.results.metadata, "version", lambda _: "another torch")
-    assert len(seen | {lab.results.fingerprint()}) == 7
-
-
-@pytest.mark.site
-def test_a_page_runs_again_when_its_code_changes_and_can_fail_the_build(tmp_path):
-    pages = tmp_path / "source/concepts"
-    pages.mkdir(parents=True)
-    head = (CONCEPTS / "time.md").read_text().partition("# ")[0]
-    cell = f"import sys, helper\nassert helper.right and sys.prefix == {sys.prefix!r}"
-    (pages / "page.md").write_text(f"{head}# Page\n\n```{{code-cell}}\n{cell}\n```\n")
-    settings = "-D extensions=myst_nb,concept_pages -D root_doc=concepts/page"
-    command = [
-        sys.executable,
-        "-m",
-        "sphinx",
-        "-qC",
-        *settings.split(),
-        "source",
-        "out",
-    ]
-    env = os.environ | {"PATH": os.defpath, "PYTHONPATH": str(ROOT / "source/_ext")}
-
-    def build(helper):
-        (pages / "helper.py").write_text(helper)
-        return subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True
-        )
-
-    first = build("right = True")
-    assert first.returncode == 0, first.stderr
-    second = build("right = False")
-    assert second.returncode and "ExecutionError" in second.stderr, second.stderr
+    with pytest.raises(RunFailed, match="AssertionError"):
+        run_page(name)

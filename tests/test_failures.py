@@ -8,7 +8,9 @@ import time
 
 import psutil
 import pytest
+from sweeps import swept
 
+from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner.inline import inline_kit
 from fsdp2_cookbook.runner.recipes import find_recipe
@@ -71,7 +73,9 @@ def test_the_first_real_error_is_the_one_shown(start):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("hang", ["time.sleep(999)", "[0 for _ in iter(int, 1) if _]"])
+@pytest.mark.parametrize(
+    "hang", [swept("time.sleep(999)"), "[0 for _ in iter(int, 1) if _]"]
+)
 def test_a_hang_shows_every_ranks_stack(hang, start):
     status, output = finish(start(ON_RANK_1 + hang, FSDP2_COOKBOOK_TIMEOUT="8"))
     assert status == 1 and "has not moved for 8 s" in output
@@ -80,9 +84,11 @@ def test_a_hang_shows_every_ranks_stack(hang, start):
 
 
 @pytest.mark.ranks
-def test_a_download_may_outlast_the_timeout(start):
-    line = "on_some_ranks(os.environ['RANK'] == '0', lambda: time.sleep(10))"
-    assert finish(start(line, FSDP2_COOKBOOK_TIMEOUT="8")) == (0, "")
+def test_a_download_may_outlast_the_timeout(tmp_path):
+    line = "on_some_ranks(os.environ['RANK'] == '0', lambda: time.sleep(6))"
+    (tmp_path / "job.py").write_text(inline_kit(SCRIPT.format(line=line, needs="")))
+    outcome = run_forked(["job.py"], 2, tmp_path, {"FSDP2_COOKBOOK_TIMEOUT": "4"})
+    assert (outcome.statuses, outcome.text) == ([0, 0], "")
 
 
 @pytest.mark.ranks

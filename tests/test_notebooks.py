@@ -4,9 +4,10 @@ import nbclient
 import nbformat
 import pytest
 from support import HTML
+from sweeps import swept
 
 
-@pytest.mark.parametrize("name", ["first_steps", "pretrain"])
+@pytest.mark.parametrize("name", [swept("first_steps"), "pretrain"])
 def test_a_downloaded_notebook_runs_on_ranks(name, site, tmp_path):
     (path,) = HTML.glob(f"_downloads/*/{name}.ipynb")
     notebook = nbformat.read(path, 4)

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plan_accuracy import CASES, compare, plan_of, save_model
+from sweeps import swept
 
 from fsdp2_cookbook.cli import build_parser
 from fsdp2_cookbook.kit.errors import UserError
@@ -137,7 +138,9 @@ def test_within_15_percent_of_torchtitans_published_run():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("case", [CASES[n] for n in (3, 6, 11, 13, 17)], ids=str)
+@pytest.mark.parametrize(
+    "case", [CASES[11], CASES[17], *(swept(CASES[n]) for n in (3, 6, 13))], ids=str
+)
 def test_a_plan_matches_a_real_run(case, tmp_path):
     kind, ranks, flags = case
     result = compare(save_model(kind, tmp_path / kind), ranks, flags, tmp_path)

@@ -1,53 +1,109 @@
 """Each recipe's standalone copy passes its own proofs, and those proofs can fail."""
 
+import itertools
 import re
 import textwrap
 
 import pytest
 from support import ROOT, doctest_pages, metrics_of
+from sweeps import by_name, sampled, swept
 
 from fsdp2_cookbook.processes.forked import run_forked
+from fsdp2_cookbook.processes.machine import gpu_count
+from fsdp2_cookbook.processes.torchrun import torchrun
 from fsdp2_cookbook.runner import doctests
 from fsdp2_cookbook.runner.inline import inline_kit
 from fsdp2_cookbook.runner.machine import why_not_runnable
-from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
-from fsdp2_cookbook.runner.recording import record
+from fsdp2_cookbook.runner.recipes import all_recipes
+from fsdp2_cookbook.runner.recording import forked, run_cells, text_of
 
 pytestmark = pytest.mark.ranks
-# The pipelines have tests of their own; these start fresh processes or a compiler.
+PIPELINES = [recipe for recipe in all_recipes() if recipe.section == "pipelines"]
+LESSONS = [recipe for recipe in all_recipes() if recipe not in PIPELINES]
+# These start fresh processes or a compiler.
 SLOW = ("cpu_efficient_loading", "export_weights", "compile_blocks")
-QUICK = [r for r in all_recipes() if r.section != "pipelines" and r.name not in SLOW]
+QUICK = [recipe for recipe in LESSONS if recipe.name not in SLOW]
+OTHER_RANK_COUNTS = """
+    first_steps-1 first_steps-3 meta_init-3 token_weighted_loss-3 cpu_offload-1
+    clipping_and_optimizers-3 evaluate_and_generate-3 tensor_parallel-1 long_context-3
+"""
 
 
-@pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: recipe.name)
-def test_recipe_passes_and_draws_its_figure(recipe, unless):
-    unless(why_not_runnable(recipe))
-    recording = record(recipe)
-    assert any(recording.figures)
-    assert not re.search(r"(?i)warning|\bW\d{4} |failed to|traceback", recording.text)
-    assert "not exercised" not in recording.text
+@pytest.fixture
+def run_afresh(tmp_path, unless):
+    """Run a standalone copy as its page does, and see that it is quiet and draws."""
+
+    def run(recipe, launcher, *more_args):
+        unless(why_not_runnable(recipe))
+        ranks = (recipe.needs.every_gpu and gpu_count()) or recipe.needs.ranks
+        result = run_cells(recipe, ranks, tmp_path, launcher, more_args)
+        text = text_of(result)
+        assert any(result.output["figures"])
+        assert not re.search(r"(?i)warning|\bW\d{4} |failed to|traceback", text), text
+        assert "not exercised" not in text
+
+    return run
 
 
-def test_make_train_learns():
-    lines = metrics_of(record(find_recipe("pretrain")).folder)
-    assert lines[0]["eval_loss"] > 5 and lines[-1]["eval_loss"] < 2.3
+def validation_losses(folder):
+    (out,) = (folder / "runs").iterdir()
+    return [line["eval_loss"] for line in metrics_of(out) if "eval_loss" in line]
 
 
-def test_finetuning_a_real_model_lowers_held_out_loss(unless):
-    unless(why_not_runnable(find_recipe("finetune")))
-    lines = metrics_of(record(find_recipe("finetune")).folder)
-    assert lines[-1]["eval_loss"] < lines[0]["eval_loss"] - 0.1 < 5
+@pytest.mark.parametrize("recipe", LESSONS, ids=by_name)
+def test_a_lesson_passes_and_draws_its_figure(recipe, run_afresh):
+    run_afresh(recipe, forked)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("recipe", QUICK, ids=lambda recipe: recipe.name)
-def test_one_rank_and_uneven_shards(recipe, ranks, run_copy):
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", LESSONS, ids=by_name)
+def test_a_lesson_passes_under_torchrun(recipe, run_afresh):
+    """Only a fresh process shows what its imports warn of."""
+    run_afresh(recipe, torchrun)
+
+
+@pytest.mark.parametrize("recipe", PIPELINES, ids=by_name)
+def test_a_pipeline_passes_under_torchrun(recipe, run_afresh, short_text, tmp_path):
+    small = "--global-batch=2", "--seq-len=16", f"--data={short_text}"
+    shorter = {
+        "minimal_training": [],
+        "pretrain": ["--steps=20"],
+        "finetune": ["--steps=2", *small],
+    }
+    run_afresh(recipe, torchrun, *shorter.get(recipe.name, ["--steps=10"]))
+    if recipe.name == "pretrain":
+        first, *_, last = validation_losses(tmp_path)
+        assert first > 5 and last < 4
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", PIPELINES, ids=by_name)
+def test_a_pipeline_learns_in_the_run_on_its_page(recipe, run_afresh, tmp_path):
+    run_afresh(recipe, torchrun)
+    if recipe.name == "pretrain":  # as in `make train`
+        first, *_, last = validation_losses(tmp_path)
+        assert first > 5 and last < 2.3
+    elif recipe.name == "finetune":
+        first, *_, last = validation_losses(tmp_path)
+        assert last < first - 0.1 < 5
+
+
+@pytest.mark.parametrize(
+    "case",
+    sampled(
+        itertools.product(QUICK, [1, 3]),
+        OTHER_RANK_COUNTS.split(),
+        lambda case: f"{case[0].name}-{case[1]}",
+    ),
+)
+def test_one_rank_and_uneven_shards(case, run_copy):
+    recipe, ranks = case
     outcome = run_copy(recipe.name, ranks)
     assert outcome.ok, outcome.text
 
 
 @pytest.mark.parametrize("way", ["each reads its rows", "rank 0 broadcasts"])
-@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("kind", ["gpt2", swept("qwen2")])
 def test_loading_tied_weights_onto_uneven_shards(way, kind, run_copy, tmp_path):
     from architectures import save_tiny
 

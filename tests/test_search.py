@@ -11,6 +11,12 @@ from fsdp2_cookbook.migrate.findings import entry_for
 
 GROUPS = tomllib.loads((ROOT / "tests/search_queries.toml").read_text())
 ANSWERS = {query: pages for group in GROUPS.values() for query, pages in group.items()}
+# What search.html does, but with the index built once for all the queries.
+TOP_THREES = """queries => {
+  const search = searchIn(PAGES);
+  return queries.map(query =>
+    search(cleanQuery(query)).results.slice(0, 3).map(({ page }) => page.address));
+}"""
 FRAME = """\
 [rank{rank}]:   File "/home/me/.venv/lib/python3.11/site-packages/torch/nn/modules/module.py", line 1775, in _wrapped_call_impl
 [rank{rank}]:     return self._call_impl(*args, **kwargs)
@@ -49,7 +55,10 @@ def test_nine_in_ten_queries_have_their_answer_in_the_top_three(page):
     pages = built_pages()
     for name in {name for names in ANSWERS.values() for name in names}:
         assert any(is_one_of(one, [name]) for one in pages), f"no page is called {name}"
-    tops = {query: search(page, query)[:3] for query in ANSWERS}
+    first = next(iter(ANSWERS))
+    listed = [address.partition("#")[0] for address in search(page, first)]
+    tops = dict(zip(ANSWERS, page.evaluate(TOP_THREES, list(ANSWERS)), strict=True))
+    assert tops[first] == listed[:3]
     missed = {
         query: top
         for query, top in tops.items()

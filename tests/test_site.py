@@ -7,11 +7,11 @@ import zipfile
 
 import nbformat
 import pytest
+from shown import recording_for
 from support import ROOT, built_pages
+from sweeps import by_name, sampled, swept
 
-from fsdp2_cookbook.runner.machine import why_not_runnable
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
-from fsdp2_cookbook.runner.recording import gpu_recording, record
 from fsdp2_cookbook.runner.standalone import standalone_files
 
 
@@ -24,19 +24,21 @@ def download(page, label):
     return page.request.get(link.evaluate("a => a.href")).body()
 
 
-@pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: recipe.name)
-def test_a_recipe_page_shows_its_run(recipe, page, unless):
-    unless(why_not_runnable(recipe))
-    run = gpu_recording(recipe) or record(recipe)
+SAMPLE = "first_steps", "from_fsdp1", "minimal_training", "pretrain", "finetune"
+
+
+@pytest.mark.parametrize("recipe", sampled(all_recipes(), SAMPLE, by_name))
+def test_a_recipe_page_shows_its_recording(recipe, page):
+    run = recording_for(recipe)
     open_recipe(page, recipe)
     shown = {text.strip() for text in page.locator(".recorded pre").all_text_contents()}
-    printed = {text.strip() for cell in run.outputs for text in cell} - {""}
+    printed = {text.strip() for cell in run.output["printed"] for text in cell} - {""}
     assert {tuple(text.split()) for text in shown} == {
         tuple(t.split()) for t in printed
     }
     box = page.locator(".run-box").inner_text()
     assert f"fsdp2-cookbook run {recipe.name}" in box
-    assert run.hardware in box and run.versions["torch"] in box
+    assert run.origin in box
     figure = page.locator("img.recorded-figure").first
     assert figure.get_attribute("alt") and figure.evaluate("img => img.naturalWidth")
 
@@ -77,13 +79,17 @@ def test_fsdp1_and_fsdp2_stand_side_by_side(page):
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
 
 
-def test_every_page_fits_a_phone(page):
+@pytest.mark.parametrize("one_in", [10, swept(1)])
+def test_pages_fit_a_phone(one_in, page):
+    """Every page that is written by hand, and some or all of those that are not."""
+    generated = [p for p in built_pages() if re.match("recipes/|troubleshooting/", p)]
+    left_out = set(generated) - set(generated[::one_in])
     page.set_viewport_size({"width": 390, "height": 800})
     widths = {}
-    for address in built_pages():
+    for address in sorted(set(built_pages()) - left_out):
         page.goto(address)
         widths[address] = page.evaluate("document.documentElement.scrollWidth")
-    assert len(widths) > len(all_recipes())
+    assert len(generated) > len(all_recipes()) and len(widths) > len(generated) / one_in
     assert not {address: width for address, width in widths.items() if width > 390}
 
 

@@ -26,5 +26,5 @@ jobs:
         with:
           name: gpu-run
           path: |
-            build/gpu-recordings
+            recordings/gpu
             source/gpu_results.json
