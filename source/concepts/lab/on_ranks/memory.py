@@ -33,10 +33,9 @@ def trace(
     memory = MemoryByKind(model, optimizer)
     memory.train_step(token_rows(1, 1))  # makes the optimizer's state
     memory.train_step(token_rows(tokens // 16, 16), backwards)
-    stocks = range(len(memory.stocks))
     return {
         "sizes": sizes_of(model) | {"N": shards, "T": tokens},
-        "timeline": [memory.totals(stock, lambda e: e.kind) for stock in stocks],
+        "timeline": memory.totals(lambda entry: entry.kind),
         "at": {f"{event} {group}".strip(): at for event, group, at in memory.events},
     }
 

@@ -1,10 +1,10 @@
 """Follows every tensor through a step, and says what it is and whose it is."""
 
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from fsdp2_cookbook.kit.measures import OperatorWatch, tensors_in
+from fsdp2_cookbook.plan.allocations import AllocationLog
 
 from .model import local
 
@@ -36,8 +37,9 @@ class MemoryByKind(OperatorWatch):
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
         self.model, self.optimizer = model, optimizer
-        self.entries = weakref.WeakKeyDictionary[torch.UntypedStorage, Entry]()
-        self.stocks: list[dict[Entry, int]] = []
+        self.log = AllocationLog()  # the planner's: each allocation, and each free
+        self.entries: dict[int, Entry] = {}  # by the id of the log's allocation
+        self.stocks: list[int] = []  # the log's length after each operator
         self.events: list[tuple[str, str, int]] = []  # what, whose, and which stock
         self.running: str | None = None  # the group whose forward this is
         self.last_read = "root"  # the group that the next collective is for
@@ -89,7 +91,7 @@ class MemoryByKind(OperatorWatch):
         new = Entry(
             "activations" if self.running else "temporaries", self.running or ""
         )
-        return self.entries.setdefault(tensor.untyped_storage(), new)
+        return self.entries.setdefault(id(self.log.allocation_of(tensor)), new)
 
     def label(self, tensor: Tensor, kind: str, group: str) -> None:
         entry = self.entry(tensor)
@@ -122,8 +124,7 @@ class MemoryByKind(OperatorWatch):
         self.take_stock()
 
     def take_stock(self) -> None:
-        # Sizes are read anew each time: FSDP2 frees a storage by resizing it to 0.
-        self.stocks.append({e: storage.nbytes() for storage, e in self.entries.items()})
+        self.stocks.append(len(self.log.events))
 
     def mark(self, event: str, group: str = "") -> None:
         self.events.append((event, group, len(self.stocks)))
@@ -134,7 +135,7 @@ class MemoryByKind(OperatorWatch):
         self.stocks, self.events = [], []
         self.label_state()
         self.label(rows, "temporaries", "")
-        with self:
+        with self, self.log.watching_fsdp():
             self.mark("start")
             for left in reversed(range(backwards)):
                 self.model.set_requires_gradient_sync(left == 0)
@@ -150,8 +151,12 @@ class MemoryByKind(OperatorWatch):
             self.optimizer.zero_grad()
             self.mark("zero_grad")
 
-    def totals(self, index: int, key: Callable[[Entry], str]) -> Counter[str]:
-        totals = Counter[str]()
-        for entry, nbytes in self.stocks[index].items():
-            totals[key(entry)] += nbytes
+    def totals(self, key: Callable[[Entry], str]) -> list[Counter[str]]:
+        """The bytes held at each stock, added up by ``key``."""
+        held, totals = Counter[str](), []
+        for start, stop in pairwise([0, *self.stocks]):
+            for number, sign in self.log.events[start:stop]:
+                allocation = self.log.allocations[number]
+                held[key(self.entries[id(allocation)])] += sign * allocation.nbytes
+            totals.append(held.copy())
         return totals

@@ -26,17 +26,14 @@ def measure() -> dict[str, Any]:
     for _ in range(2):  # the first step makes the optimizer's state
         memory.train_step(my_rows(batch))
 
+    held = memory.totals(lambda entry: f"{entry.kind}/{entry.group}")
     pieces = whole(model.head.weight).chunk(ranks)
     return {
         "sizes": sizes_of(reference),
         "piece": [p.equal(local(model.head.weight)) for p in pieces].index(True),
         "error": worst_error(gradients_of(twin), gradients_of(reference)),
         "moments": [
-            {
-                "event": event,
-                "group": group,
-                "held": memory.totals(stock, lambda e: f"{e.kind}/{e.group}"),
-            }
+            {"event": event, "group": group, "held": held[stock]}
             for event, group, stock in memory.events
         ],
     }
