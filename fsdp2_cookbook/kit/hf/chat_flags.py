@@ -7,8 +7,8 @@ CHAT_FLAGS: Flags = {
     "chat-template": (
         str,
         None,
-        "chatml, a .jinja or .json file, or a model's folder or hub name "
-        "(default: the model's own)",
+        "chatml, llama3, alpaca, a .jinja or .json file, or a model's folder or hub "
+        "name (default: the model's own)",
     ),
     "record-form": (
         ["messages", "prompt-completion", "text", "sharegpt", "alpaca", "input-ids"],

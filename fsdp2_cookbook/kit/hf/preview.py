@@ -1,9 +1,26 @@
 """``--preview``: records as they will be trained, from the tokenizer alone."""
 
+import io
+import os
+import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NoReturn
 
+import numpy as np
+
+from ..errors import UserError, explaining
+from ..hub import download_files
+from ..packages import check_packages
 from ..text.documents import Reading
+from ..text.splits import choose_files
+from ..text.token_writer import TokenWriter
+from ..text.tokens import CONTEXT, Codec
+from .templates import adapt_tokenizer
+from .tokenizer import tokenizer_codec
+
+SHOWN_OF_TEXT = 2048  # tokens; a document may be a whole book
 
 
 def preview(
@@ -16,4 +33,123 @@ def preview(
     chat_template: str | None = None,
     add_tokens: Sequence[str] = (),
 ) -> NoReturn:
-    raise SystemExit("error: --preview is not implemented yet")
+    """Print, and exit. It needs no ranks, and under torchrun only the first prints."""
+    if os.environ.get("RANK", "0") != "0":
+        sys.exit(0)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack the brackets
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        files = choose_files(data, eval_data)
+        tokenizer = adapt_tokenizer(
+            tokenizer_of(model, remote_code), chat_template, add_tokens
+        )
+        codec = tokenizer_codec(tokenizer, model)
+        files.report()
+        print("Learned tokens are in ⟦ ⟧, and added tokens in « ».")
+        show_files("training data", files.train, count, tokenizer, codec, reading)
+        if files.validation:
+            show_files(
+                "validation data", files.validation, 0, tokenizer, codec, reading
+            )
+        else:
+            print("The end of the training data will be the validation data.")
+        if codec.stops:
+            names = tokenizer.convert_ids_to_tokens(list(codec.stops))
+            print(f"A reply stops at {' or '.join(f'«{name}»' for name in names)}.")
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python flushes once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    sys.exit(0)
+
+
+def tokenizer_of(model: str, remote_code: bool) -> Any:
+    check_packages(["transformers>=5.27"], "--preview")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = download_files(model, "--model", ["*.py"] if remote_code else [])
+    with explaining(f"--model {model}: its tokenizer cannot be read"):
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=remote_code
+        )
+
+
+class Sample(io.BytesIO):
+    """A file that keeps only its first tokens."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.room = 4 * tokens
+
+    def write(self, data: Any, /) -> int:
+        return super().write(data[: self.room - self.tell()])
+
+    def take(self) -> list[int]:
+        tokens = np.frombuffer(self.getvalue(), "<u4").tolist()
+        self.seek(0)
+        self.truncate()
+        return tokens
+
+
+def show_files(
+    title: str,
+    files: Sequence[Path],
+    count: int,
+    tokenizer: Any,
+    codec: Codec,
+    reading: Reading,
+) -> None:
+    """Every record goes through the writer of a real run, to count and check it."""
+    text, rows = Sample(SHOWN_OF_TEXT), Sample(reading.seq_len + 1)
+    writer = TokenWriter(codec, reading, text, rows, Sample(0))
+
+    def totals() -> tuple[int, int]:
+        packed = writer.text_tokens
+        return packed + writer.row_tokens, packed + writer.row_targets
+
+    for document in writer.documents_of(files):
+        is_wanted, before = writer.records < count, totals()
+        writer.add(document)
+        if is_wanted:
+            writer.flush()
+            if shown := text.take() + rows.take():
+                tokens, learned = (a - b for a, b in zip(totals(), before, strict=True))
+                print(f"\n{document.where}: {tokens:,} tokens, {learned:,} learned")
+                rest = " ..." if len(shown) < tokens else ""
+                print(marked_text(shown, tokenizer) + rest)
+    writer.finish(files)
+    tokens, learned = totals()
+    counts = f"{tokens:,} tokens, {learned:,} learned ({learned / tokens:.0%})"
+    print(f"\n{title}: {writer.records:,} record(s), {counts}")
+    for warning in writer.warnings():
+        print(f"warning: {warning}")
+
+
+def marked_text(tokens: list[int], tokenizer: Any) -> str:
+    added = tokenizer.added_tokens_decoder
+    lead = tokenizer("a", add_special_tokens=False).input_ids
+
+    def decode(ids: list[int]) -> str:
+        """After another token, since some decoders strip a space from the start."""
+        options = {"clean_up_tokenization_spaces": False}
+        before = tokenizer.decode(lead, **options)
+        return tokenizer.decode(lead + ids, **options).removeprefix(before)
+
+    def is_marker(token: int) -> bool:
+        return token in added and not added[token].content.isspace()
+
+    text = ""
+    for is_learned, run in groupby(tokens, lambda token: token < CONTEXT):
+        piece = "".join(
+            "".join(f"«{added[i].content}»" for i in ids) if marker else decode([*ids])
+            for marker, ids in groupby((token % CONTEXT for token in run), is_marker)
+        )
+        text += f"⟦{piece}⟧" if is_learned else piece
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text
+    )

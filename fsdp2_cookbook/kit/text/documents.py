@@ -1,18 +1,21 @@
-"""Reads each record as what it is: text, a prompt with its completion, or a chat."""
+"""Reads each record as what it is: text, or a dialogue in one of several forms."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .records import plain_name, read_records
-from .text_files import is_unicode, numbered_lines, refuse_if_too_long
+from .fields import as_text, fields_of, without_nulls
+from .forms import FIELDS, FORMS, Dialogue, Fields, dialogue_of, forms_of
+from .records import ARROW_SUFFIXES, format_of, plain_name, read_records
+from .text_files import numbered_lines
 
 PIECE_LENGTH = 100_000  # tokenizers need far more memory than the text that they read
-LONGEST_DIALOGUE = 2_000_000  # characters; it cannot be tokenised in pieces
-DIALOGUE_FIELDS = ("messages", "prompt", "completion")
+PREFERENCES = '"chosen" and "rejected"'
+
+# Counts a warning, in which {} stands for the count, and the place that it is about.
+Count = Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
@@ -26,115 +29,96 @@ class Reading:
     special_tokens: str = "text"  # or "parse": a special token's name is that token
 
 
-@dataclass(frozen=True)
-class PlainText:
+class PlainText(NamedTuple):
     where: str
-    pieces: Iterator[str]
+    pieces: Iterable[str]
 
 
-@dataclass(frozen=True)
-class Dialogue:
-    where: str
-    turns: list[dict[str, str]]  # each with a role and a content
-    is_chat: bool  # else a bare prompt and its completion
-    context: int = 0  # how many turns at the start are never learned
-
-
-def read_documents(path: Path, reading: Reading) -> Iterator[PlainText | Dialogue]:
+def read_documents(
+    path: Path, reading: Reading, count: Count
+) -> Iterator[PlainText | Dialogue]:
     """A text file is one document, and so is each record. Text comes in pieces."""
-    text_field, dialogues = reading.text_field, reading.dialogues
-    fields = [plain_name(text_field)] if text_field else ["text", *DIALOGUE_FIELDS]
-    records = read_records(path, fields)
+    if reading.text_field and reading.record_form not in (None, "text"):
+        form = f"--record-form {reading.record_form}"
+        raise UserError(f"--text-field reads records as text, so it excludes {form}")
+    name = plain_name(reading.text_field or "text")
+    names = frozenset([name]) if reading.text_field else FIELDS
+    if not reading.dialogues:  # the other forms' names still tell records from prose
+        names = names & {name}.union(*FORMS.values())
+    records = read_records(path, names)
     if records is None:
         yield PlainText(str(path), in_pieces(line for _, line in numbered_lines(path)))
         return
+    only_text = bool(reading.text_field) or not reading.dialogues
+    is_arrow = format_of(path) in ARROW_SUFFIXES
     for where, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{where}: needs an object such as {{"text": "..."}}')
-        wanted = dialogues and not text_field
-        if wanted and (dialogue := dialogue_of(record, where)):
-            yield dialogue
-            continue
-        name = text_field or "text"
-        if (text := field_of(record, name, where)) is None:
-            others = ', "prompt" with "completion", or "messages"' * wanted
-            found = [key for key in record if record[key] is not None][:10]
+        if reading.text_field in record:  # its exact name wins over others like it
+            fields = {name: record[reading.text_field]}
+        else:
+            fields = fields_of(record, names, where)
+        is_plain = len(fields) == 1 and not reading.record_form  # most are, so be quick
+        if name in fields and (only_text or is_plain):
+            yield text_of(fields[name], name, where)
+        elif only_text:
+            raise no_form(record, f'"{reading.text_field or name}"', where)
+        else:
+            try:
+                fields = without_nulls(fields) if is_arrow else fields
+                yield document_of(record, fields, reading.record_form, where, count)
+            except RecursionError:
+                raise UserError(f"{where}: it is nested too deeply") from None
+
+
+def text_of(value: Any, name: str, where: str) -> PlainText:
+    text = "" if value is None else as_text(value, name, where).strip()
+    is_one_piece = 0 < len(text) <= PIECE_LENGTH
+    return PlainText(where, [text] if is_one_piece else in_pieces([text]))
+
+
+def document_of(
+    record: dict[str, Any], fields: Fields, wanted: str | None, where: str, count: Count
+) -> PlainText | Dialogue:
+    forms, notes = forms_of(fields), []
+    if fields.get("chosen") and fields.get("rejected"):
+        if not {*forms} & {"messages", "prompt-completion", "text", wanted}:
             raise UserError(
-                f'{where}: needs a value for "{name}"{others}. It has '
-                f"{', '.join(map(repr, found)) or 'none'}; --text-field names another."
+                f"{where}: has {PREFERENCES}, so it is for a `dpo` pipeline, which "
+                "this release does not have yet. To fine-tune on the chosen replies, "
+                'rename "chosen" to "completion", or a whole chat to "messages".'
             )
-        yield PlainText(where, in_pieces([as_text(text, name, where)]))
+        notes.append(f"left out {PREFERENCES} from {{}} record(s): they are for `dpo`")
+    if not forms:
+        keys = {*map(plain_name, record)}
+        if any(needs <= keys for needs in FORMS.values()):
+            return PlainText(where, [])  # its fields are there, but null
+        others = '"prompt" with "completion", "messages", "conversations", '
+        others += '"instruction" with "output", or "input_ids"'
+        raise no_form(record, f'"text", {others}', where)
+
+    form = wanted if wanted in forms else forms[0]
+    if wanted and form != wanted:
+        notes.append(f"read {{}} record(s) as {form}, since they do not fit {wanted}")
+    elif not wanted and len(forms) > 1:
+        flags = " or ".join(f"--record-form {other}" for other in forms[1:])
+        notes.append(f"read {{}} record(s) as {form}; {flags} reads their other fields")
+    document = (
+        text_of(fields["text"], "text", where)
+        if form == "text"
+        else dialogue_of(form, fields, where, notes)
+    )
+    for note in notes:
+        count(note, where)
+    return document
 
 
-def field_of(record: dict[str, Any], name: str, where: str) -> Any:
-    if name in record:
-        return record[name]
-    names = [key for key in record if plain_name(key) == plain_name(name)]
-    if len(names) > 1:
-        raise UserError(
-            f'{where}: both {names[0]!r} and {names[1]!r} could be "{name}"'
-        )
-    return record[names[0]] if names else None
-
-
-def as_text(value: Any, name: str, where: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f'{where}: "{name}" must be a string, not {value!r:.40}')
-    refuse_if_too_long(len(value), where)
-    if not is_unicode(value):
-        raise UserError(f'{where}: "{name}" holds half of a surrogate pair')
-    return value.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def dialogue_of(record: dict[str, Any], where: str) -> Dialogue | None:
-    messages, prompt, completion = (field_of(record, n, where) for n in DIALOGUE_FIELDS)
-    if messages or (messages == [] and not field_of(record, "text", where)):
-        dialogue = Dialogue(where, turns_of(messages, "messages", where), True)
-    elif prompt is None or completion is None:
-        return None
-    elif not (prompt or completion) and field_of(record, "text", where):
-        return None  # a table's empty cells
-    elif isinstance(prompt, list):
-        context = turns_of(prompt, "prompt", where)
-        turns = context + turns_of(completion, "completion", where)
-        dialogue = Dialogue(where, turns, True, len(context))
-    else:
-        asked = {"role": "user", "content": as_text(prompt, "prompt", where)}
-        reply = as_text(completion, "completion", where)
-        turns = [asked, {"role": "assistant", "content": reply}]
-        dialogue = Dialogue(where, turns, False)
-    if sum(len(turn["content"]) for turn in dialogue.turns) > LONGEST_DIALOGUE:
-        limit = (
-            f"{LONGEST_DIALOGUE:,} characters, the limit for a prompt or chat record"
-        )
-        raise UserError(f"{where}: over {limit}")
-    return dialogue
-
-
-def turns_of(messages: Any, name: str, where: str) -> list[dict[str, str]]:
-    wrong = UserError(f'{where}: "{name}" must list objects with "role" and "content"')
-    if isinstance(messages, str):  # as a CSV cell holds them
-        try:
-            messages = json.loads(messages, strict=False)
-        except (ValueError, RecursionError):
-            raise wrong from None
-    if not isinstance(messages, list):
-        raise wrong
-    turns = []
-    for message in messages:
-        if not isinstance(message, dict):
-            raise wrong
-        if message.get("tool_calls"):
-            raise UserError(f'{where}: write "tool_calls" into the content, as text')
-        role, content = (field_of(message, key, where) for key in ("role", "content"))
-        if role is None or content is None:
-            raise wrong
-        if isinstance(content, list):
-            texts = [p.get("text") if isinstance(p, dict) else p for p in content]
-            content = "".join(as_text(text, "content", where) for text in texts)
-        role = plain_name(as_text(role, "role", where))
-        turns.append({"role": role, "content": as_text(content, "content", where)})
-    return turns
+def no_form(record: dict[str, Any], needs: str, where: str) -> UserError:
+    found = [key for key in record if record[key] is not None][:10]
+    return UserError(
+        f"{where}: needs a value for {needs}. It has "
+        f"{', '.join(map(repr, found)) or 'none'}; --text-field names another."
+    )
 
 
 def in_pieces(lines: Iterable[str]) -> Iterator[str]:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
 from ..ranks import on_first_rank, show
 from ..run.durable import write_json
 from ..run.folder import Run
 from .batches import Rows, split_rows
-from .documents import Dialogue, Reading, in_pieces, read_documents
+from .documents import Reading
 from .embedded import embedded_text
 from .splits import choose_files
 from .stored_tokens import TRAINING_DATA, Tokens, older_tokens
@@ -26,7 +25,8 @@ from .token_folders import (
     remove_tokens,
     short_checksum,
 )
-from .tokens import Codec, TokenWriter
+from .token_writer import TokenWriter
+from .tokens import Codec
 
 OWN_SPLIT = "the validation split of --data"  # in run.json only if the run uses one
 
@@ -37,23 +37,10 @@ def write_tokens(
     """Return warnings about what was left out. With no files, use the embedded text."""
     with ExitStack() as stack:
         outputs = [stack.enter_context((folder / n).open("wb")) for n in CACHE_FILES]
-        writer = TokenWriter(codec, reading.seq_len, *outputs)
-        if not files:
-            writer.add_text(in_pieces([embedded_text()]), "")
-        for path in files:
-            seen = writer.counts.total()
-            for document in read_documents(path, reading):
-                if isinstance(document, Dialogue):
-                    writer.add_dialogue(document)
-                else:
-                    writer.add_text(document.pieces, document.where)
-            if writer.counts.total() == seen:
-                writer.count("empty", str(path))
-        writer.flush()
-    if not writer.counts["kept"]:
-        others = f" and {len(files) - 1} more" * (len(files) > 1)
-        causes = "; ".join(writer.warnings())
-        raise UserError(f"{files[0]}{others}: nothing to learn from: {causes}")
+        writer = TokenWriter(codec, reading, *outputs)
+        for document in writer.documents_of(files):
+            writer.add(document)
+        writer.finish(files)
     return writer.warnings()
 
 
