@@ -49,7 +49,7 @@ class ReplyFinder:
         for turn, message in enumerate(self.messages):
             if message["role"] == "assistant":
                 context = self.context_of(turn, previous)
-                start = self.start_of(context, previous or 0, cursor, habits.opening)
+                start = self.start_of(context, previous or 0, cursor, habits)
                 span = self.span_of(turn, start, context, habits, end_token)
                 if is_reply(message) and turn not in omitted:
                     spans.append(span)
@@ -82,14 +82,14 @@ class ReplyFinder:
         return None
 
     def start_of(
-        self, context: list[Message], first_turn: int, cursor: int, opening: str
+        self, context: list[Message], first_turn: int, cursor: int, habits: Habits
     ) -> int:
-        found = self.follow(self.render(context, True), first_turn)
+        prompt = self.render(context, True) + habits.missing_prompt
+        found, opening = self.follow(prompt, first_turn), habits.opening.lstrip()
         at, start, is_whole = found or (cursor, cursor, False)
-        if is_whole or not opening.strip():
+        if is_whole or not opening:
             return start
         # The prompt is printed in another way here. Look for as much of it as there is.
-        opening = opening.lstrip()
         tag = TAG.match(opening)
         head, best = tag[0] if tag else opening.split()[0], (0, start)
         later = bisect_right(self.offsets, at)

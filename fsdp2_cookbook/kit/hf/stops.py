@@ -35,6 +35,7 @@ class Habits:
     stops: list[str] = field(default_factory=list)  # all that end generation
     closers: list[str] = field(default_factory=list)  # close a reply, but do not stop
     opening: str = ""  # the generation prompt
+    missing_prompt: str = ""  # a reply's header, if it ignores add_generation_prompt
     trailer: str = ""  # what follows the last stop, such as a newline
     printed: str = ""  # all the made-up chats
 
@@ -72,7 +73,9 @@ def habits_of(renderer: Renderer, added: list[str], end: str) -> Habits:
     habits.opening = prompted[matched(prompted, printed([QUESTION], {})) :]
     habits.printed += prompted
     printed([{"role": "system", "content": "1"}, QUESTION, REPLY], {})
-    last = between(printed([QUESTION, REPLY], {}), SAID)
+    before, _, last = printed([QUESTION, REPLY], {}).partition(SAID)
+    if not habits.opening and (header := before[matched(prompted, before) :]).strip():
+        habits.opening = habits.missing_prompt = header
     earlier = between(printed([QUESTION, REPLY, *SECOND_ROUND], {}), SAID, ASKED_AGAIN)
     shared = matched(last, earlier) if earlier else len(last)
 
