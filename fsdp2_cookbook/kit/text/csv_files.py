@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import UserError
 from .text_files import LONGEST_RECORD, numbered_lines, refuse_if_too_long
 
+Names = Collection[str]  # of fields, in lower case
 Records = Iterator[tuple[str, Any]]
 Head = list[tuple[int, str]]  # a file's first lines that are not blank, with numbers
 BARE_NAMES = re.compile(r"[a-z_]\w*([,;\t|][a-z_]\w*)+\n?")
@@ -18,7 +19,7 @@ def plain_name(field: str) -> str:
     return field.strip().lower()
 
 
-def find_header(head: Head, fields: Collection[str]) -> tuple[int, str, list[str]]:
+def find_header(head: Head, fields: Names) -> tuple[int, str, list[str]]:
     """The index, separator and names of the first line that reads as a header."""
     hint, tried = re.fullmatch(r"sep=(.)\n", head[0][1]), []  # as Excel names it
     separators = hint[1] if hint else ",;\t|"
@@ -33,7 +34,7 @@ def find_header(head: Head, fields: Collection[str]) -> tuple[int, str, list[str
     return tried[0]
 
 
-def is_table(head: Head, fields: Collection[str]) -> bool:
+def is_table(head: Head, fields: Names) -> bool:
     at, separator, names = find_header(head, fields)
     header, *rows = (line for _, line in head[at:])
     fits = [row.count(separator) >= len(names) - 1 > 0 for row in rows]
@@ -61,7 +62,7 @@ def has_stray_quotes(path: Path, start: int, width: int) -> bool:
     return merges and width > 1
 
 
-def csv_records(path: Path, fields: Collection[str], head: Head) -> Records:
+def csv_records(path: Path, fields: Names, head: Head) -> Records:
     at, separator, plain = find_header(head, fields)
     start, header = head[at]
     if at:

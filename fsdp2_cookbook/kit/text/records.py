@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import ijson
 
 from ..errors import UserError
 from ..packages import check_packages
-from .csv_files import Records, csv_records, is_table, plain_name
+from .csv_files import Names, Records, csv_records, is_table, plain_name
 from .text_files import decompressed, numbered_lines, numbered_parts, refuse_if_too_long
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -32,13 +32,13 @@ def format_of(path: Path) -> str:
     return Path(AFTER_THE_FORMAT.sub("", path.name.lower())).suffix
 
 
-def read_records(path: Path, fields: Collection[str]) -> Records | None:
-    """None for plain text. ``fields`` are the names that matter, in lower case."""
+def read_records(path: Path, fields: Names, extras: Names = ()) -> Records | None:
+    """None for plain text. ``fields`` mark a record, and ``extras`` are read too."""
     suffix = format_of(path)
     with decompressed(path) as file:
         mark = file.read(6)
     if suffix in ARROW_SUFFIXES or mark.startswith((b"PAR1\x15", b"ARROW1")):
-        return arrow_records(path, fields, mark)
+        return arrow_records(path, {*fields, *extras}, mark)
     parts = (part for part in numbered_parts(path, PART) if part[1].strip())
     if not (head := list(itertools.islice(parts, 20))):
         return None
@@ -108,7 +108,7 @@ class JsonFile:
             with suppress(*JSON_ERRORS):
                 parser.close()
 
-    def prefix_of_records(self, fields: Collection[str]) -> str:
+    def prefix_of_records(self, fields: Names) -> str:
         """In ijson's terms, such as ``data.item`` for ``{"data": [...]}``."""
         lists, ended = set(), False
         for prefix, event, value in ijson.parse(self.events()):
@@ -123,7 +123,7 @@ class JsonFile:
             raise UserError(f"{self.path} has several lists of records: {names[:5]}")
         return f"{names[0] if names else min(lists)[0]}.item" if lists else ""
 
-    def records(self, fields: Collection[str]) -> Records:
+    def records(self, fields: Names) -> Records:
         prefix = self.prefix_of_records(fields)
         items = ijson.items(ijson.parse(self.events()), prefix)
         for number, record in enumerate(items, 1):
@@ -131,7 +131,7 @@ class JsonFile:
             yield f"{self.where} (record {number})" if prefix else self.where, record
 
 
-def arrow_records(path: Path, fields: Collection[str], mark: bytes) -> Records:
+def arrow_records(path: Path, fields: Names, mark: bytes) -> Records:
     """A column that is not among ``fields`` is not decoded. Its value is ``...``."""
     check_packages(["pyarrow"], f"reading {path}")
     from pyarrow import ipc, parquet
