@@ -197,6 +197,13 @@ MISTAKES = {
         "summed_loss(part, self.head.weight, wanted)",
         "still held",
     ),
+    "a pack's first tokens left as targets": (
+        "sequence_packing",
+        2,
+        "tokens.masked_fill(positions == 0, -100)",
+        "tokens",
+        "differs",
+    ),
     "the optimizer not restored": (
         "cpu_offload",
         2,
