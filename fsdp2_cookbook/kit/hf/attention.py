@@ -73,10 +73,12 @@ def record_masks(kind: str, **options: Any) -> Any:
     return RecordMasks(lengths, masks)
 
 
+@torch.compiler.disable  # or each new list of lengths would be compiled anew
 def packed_sdpa(module: nn.Module, *args: Any, **options: Any) -> Any:
     return attend(AttentionInterface()["sdpa"], module, *args, **options)
 
 
+@torch.compiler.disable
 def packed_eager(module: nn.Module, *args: Any, **options: Any) -> Any:
     return attend(eager_attention_of(type(module)), module, *args, **options)
 
@@ -86,7 +88,6 @@ def eager_attention_of(layer: type[nn.Module]) -> Callable[..., Any]:
     return inspect.unwrap(layer.forward).__globals__["eager_attention_forward"]
 
 
-@torch.compiler.disable  # or each new list of lengths would be compiled anew
 def attend(
     own_attention: Callable[..., Any],
     module: nn.Module,
