@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..kit.errors import UserError, explaining
-from ..kit.hf.conversions import as_stored, needs_conversion
+from ..kit.hf.conversions import as_stored, map_keys
 from ..kit.hf.loading import blocks_of
-from ..kit.hf.lora import add_lora
+from ..kit.hf.lora import Lora, add_lora
 from ..kit.hf.source import Source, StoredTensor, build_on_meta
 from .config import Config
 from .depth import Repeat, shorten
@@ -52,8 +52,8 @@ class Blueprint:
         return any(folder.glob("pytorch_model*.bin"))
 
     def is_converted(self) -> bool:
-        keys = as_stored(self.model, self.model.state_dict())
-        return needs_conversion(self.model, keys, ())
+        state = self.model.state_dict()
+        return bool(map_keys(self.model, state, as_stored(self.model, state)).converted)
 
     @property
     def positions(self) -> int | None:
@@ -68,7 +68,7 @@ class Blueprint:
             source = Source(Path(), False, {"": StoredTensor(Path(), self.dtype, ())})
             bf16 = settings.precision == "bf16"
             with torch.device("meta"):
-                add_lora(model, blocks_of(model), settings.lora_rank, source, bf16)
+                add_lora(model, Lora(settings.lora_rank), source, bf16)
         return model
 
     def copies(self, model: Any) -> list[tuple[Tensor, int]]:

@@ -4,10 +4,9 @@ Fine-tune a Hugging Face model
 
 Train a pretrained causal language model on your text or chats, in full or with LoRA.
 
-``--model`` is any hub name or folder that ``AutoModelForCausalLM`` takes. Each rank
-reads only its own rows, unless the checkpoint is a ``.bin`` or needs converting. The
-result is a folder like the source, for plain ``from_pretrained``. Stop it at any
-moment, and the same ``--out`` resumes, on any number of ranks.
+``--model`` is a hub name or a folder. The result is a folder like it, for plain
+``from_pretrained``: see :doc:`/models`. Stop the run at any moment, and the same
+``--out`` resumes it, on any number of ranks.
 """
 
 import time
@@ -20,7 +19,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from fsdp2_cookbook.kit.hf.flags import finetune_parser
+from fsdp2_cookbook.kit.hf.flags import check_attention, finetune_parser
+from fsdp2_cookbook.kit.hf.preview import preview
 from fsdp2_cookbook.kit.launch import launch
 from fsdp2_cookbook.kit.ranks import show
 from fsdp2_cookbook.kit.run import schedule, start
@@ -36,12 +36,13 @@ from fsdp2_cookbook.kit.text.evaluation import sample_text, validation_loss
 from fsdp2_cookbook.kit.text.flops import flops_per_token
 from fsdp2_cookbook.kit.text.token_cache import load_data
 
-parser = finetune_parser(
-    "Fine-tune a Hugging Face causal language model with FSDP2. "
-    "--lr defaults to 5e-5, or to 2e-4 with LoRA.",
-    eval_every=25,
-)
-args = parser.settings()
+description = "Fine-tune a Hugging Face model. --lr is 5e-5, or 2e-4 with LoRA."
+args = finetune_parser(description, eval_every=25).settings()
+forms = args.record_form, args.special_tokens
+reading = Reading(args.seq_len, args.text_field, True, *forms)
+data, chat = (args.data, args.eval_data), (args.chat_template, args.add_tokens)
+if args.preview:  # prints records as they will be trained, and exits
+    preview(args.preview, *data, reading, args.model, args.trust_remote_code, *chat)
 launch(
     ranks=2,
     every_gpu=True,
@@ -56,9 +57,8 @@ launch(
     downloads=["distilbert/distilgpt2"],
 )
 
+from fsdp2_cookbook.kit.hf import identity, loading, lora, towers, untrained, vocabulary
 from fsdp2_cookbook.kit.hf.export import export_pretrained
-from fsdp2_cookbook.kit.hf.loading import blocks_of, load_pretrained
-from fsdp2_cookbook.kit.hf.lora import add_lora, export_adapter, initialise_lora
 from fsdp2_cookbook.kit.hf.loss import add_summed_loss
 from fsdp2_cookbook.kit.hf.packing import choose_batching
 from fsdp2_cookbook.kit.hf.source import (
@@ -66,41 +66,39 @@ from fsdp2_cookbook.kit.hf.source import (
     build_on_meta,
     codec_of,
     open_source,
-    source_identity,
 )
 
 # %%
 # Read the data before the weights
 # --------------------------------
-# One rank on each node downloads the model, and rank 0 tokenises the data, while the
-# others wait with no timeout. A broken file stops the run here, before any weight is
-# loaded. :doc:`/pipelines` has the formats and the flags.
+# One rank on each node downloads the model, and rank 0 tokenises the data. A broken
+# file stops the run here, before any weight is loaded.
 
 device = start.start_pipeline(args.cpu, args.deterministic)
 mesh = mesh_of(args.replicas, device)
 args.precision = start.choose_precision(args.precision, device)
+check_attention(args.attention, args.precision, device.type)
+adapter = lora.Lora(
+    args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets
+)
 fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
 fixed |= {"--seed": args.seed, "the pipeline": "finetune"}
 run = Run(args.out, fixed, vars(args), device)
-source = open_source(args.model, args.trust_remote_code)
-model = build_on_meta(source)
+source = vocabulary.adapt_source(open_source(args.model, args.trust_remote_code), *chat)
+model = build_on_meta(source, args.attention)
 codec = codec_of(source, model, args.seq_len)
-run.require_unchanged(
-    {"--model": source_identity(source), "--lora-rank": args.lora_rank}
-)
-reading = Reading(args.seq_len, args.text_field)
-train, validation = load_data(run, args.data, args.eval_data, codec, reading)
+identity.require_same_model(run, source, adapter)
+train, validation = load_data(run, *data, codec, reading)
 args.steps = schedule.steps_of(args.epochs, len(train), args.global_batch) or args.steps
-warn_of_padding(args.global_batch)
 
 # %%
 # Shard, then load
 # ----------------
-# The model is still on the meta device, in fp32 whatever the checkpoint's dtype, since
-# the shards are the master weights. The embedding and the head stay together in the
-# root's group, as tied weights must. Each rank then reads its rows, as in
-# :doc:`/recipes/checkpoints/cpu_efficient_loading`. A tensor that the checkpoint does
-# not fill is an error.
+# The model is still on the meta device, in fp32, since the shards are the master
+# weights. The embedding and the head stay in the root's group, as tied weights must.
+# Each rank then reads its own slices, as in
+# :doc:`/recipes/checkpoints/cpu_efficient_loading`. LoRA freezes the embedding and the
+# head, but for the rows of tokens that are new or were never trained.
 
 
 def shard(
@@ -112,56 +110,54 @@ def shard(
     compiled: bool = False,
     offload: bool = False,
 ) -> None:
-    blocks = blocks_of(model)
+    blocks = loading.blocks_of(model)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(mesh.device_type != "cpu")
     for block in blocks:
-        if recompute:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if compiled:
             block.forward = torch.compile(block.forward)
+        if recompute:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         # Backward starts with the last block, so freeing it would gain nothing.
         reshard = not deferred and block is not blocks[-1]
         fully_shard(block, reshard_after_forward=reshard, **options)
         if hasattr(block, "set_reduce_scatter_unused_params"):  # not in torch 2.11
             block.set_reduce_scatter_unused_params(True)  # an expert may get no token
+    for tower in towers.towers_of(model):  # frozen, and text never gathers it
+        fully_shard(tower, **options | {"mp_policy": MixedPrecisionPolicy(dtype)})
     fully_shard(model, reshard_after_forward=False, **options)
 
 
-if args.lora_rank:
-    add_lora(model, blocks_of(model), args.lora_rank, source, args.precision == "bf16")
+if adapter.rank:
+    rows = untrained.tokens_to_train(run, model, source, codec, train, args.add_tokens)
+    lora.add_lora(model, adapter, source, args.precision == "bf16", rows)
 deferred = args.accumulate == "deferred"
 memory = args.activation_checkpointing == "full", args.compile, args.cpu_offload
 shard(model, mesh, start.DTYPES[args.precision], deferred, *memory)
-load_pretrained(model, source, device, args.cpu_offload)
-initialise_lora(model, args.seed)
+loading.load_pretrained(model, source, device, args.cpu_offload)
+vocabulary.initialise_token_rows(model, source)
+lora.initialise_lora(model, args.seed)
 
 args.lr = args.lr or (2e-4 if args.lora_rank else 5e-5)
 optimizer = start.make_adamw(model, args.weight_decay)
 scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-
 show(f"{model.num_parameters():,} parameters, {model.num_parameters(True):,} trained")
 show(f"{mesh.size()} {device.type} rank(s), computing in {args.precision}")
 
 # %%
 # The loss
 # --------
-# It is a *sum*, so a micro-batch of masked rows gives 0, where transformers' own mean
-# gives NaN. It is taken :doc:`in chunks </recipes/performance/chunked_loss>` if that
-# equals the model's own loss on a first batch. Cohere, Granite and Gemma 2 rescale
-# logits after the head, so for them it starts from the logits that the model returns.
-#
-# A mixture of experts adds its auxiliary loss if its config sets
-# ``output_router_logits``. That loss is a statistic of each micro-batch, padding
-# included. Apart from dropout's masks, it is the one thing here that changes with the
-# rank count or the micro-batch size.
+# It is a *sum*, so a micro-batch with no target gives 0, where a mean gives NaN. It is
+# taken :doc:`in chunks </recipes/performance/chunked_loss>` where the model allows. A
+# mixture of experts adds its auxiliary loss if ``output_router_logits`` is set.
 
 add_summed_loss(model, device)
 train, validation = choose_batching(
     model, (train, validation), args.packing, args.compile, device
 )
+warn_of_padding(args.global_batch, train, args.micro_batch)
 
 
 def summed_loss(model: Any, batch: MicroBatch) -> torch.Tensor:
@@ -197,6 +193,8 @@ def train_step(
             model.set_requires_gradient_sync(last)
             model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
+        if deferred and batch is batches[0] and not last:
+            towers.fill_missing_gradients(model)
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
     scaler.unscale_(optimizer)
@@ -255,31 +253,20 @@ with Checkpoints(run, state, *keeping, frozen_in_source=True) as checkpoints:
 # %%
 # Export and sample
 # -----------------
-# The export streams through rank 0, with the source's key names, dtypes and ties, and
-# with its config and tokenizer. The sample carries on the validation text in brackets.
+# The export streams through rank 0. The sample continues the text in brackets.
 
-if args.lora_rank:  # the adapter alone; the model below has it merged in
-    export_adapter(model, args.model, run.out / "adapter")
-export_pretrained(model, source, run.out / "model", start.DTYPES.get(args.export_dtype))
+stops, export_dtype = (*codec.stops, codec.end), start.DTYPES.get(args.export_dtype)
+if adapter.rank:  # the adapter alone; the model below has it merged in
+    lora.export_adapter(model, source, args.model, run.out / "adapter", stops)
+export_pretrained(model, source, run.out / "model", export_dtype, stops)
 show(f"from_pretrained({str(run.out / 'model')!r}) loads the result\n")
 show(sample_text(model, codec, validation, count=24, device=device))
-
 dist.destroy_process_group()
 
 # %%
-# The proof
-# ---------
-# The tests put tiny checkpoints of each architecture in :ref:`tested-architectures`
-# through this file's ``shard`` and ``summed_loss``, on uneven and empty shards. Loss
-# and gradients must equal the model's own in one process, and the export must reproduce
-# the logits.
-#
 # On GPUs and at scale
 # --------------------
-# The same command uses every GPU, in bf16. :doc:`/plan` finds settings that fit yours,
-# :doc:`/finetune_8b` goes through a whole job, and :doc:`/clusters` has scripts for
-# several nodes. The default learning rate suits small models, so try about
-# ``--lr 1e-5`` for billions.
-#
-# Exporting to a bf16 source's dtype rounds away the smallest updates. To train on from
-# the export, pass ``--export-dtype fp32``.
+# The same command uses every GPU, in bf16. For billions of parameters, try about
+# ``--lr 1e-5``. :doc:`/plan` finds settings that fit, and :doc:`/finetune_8b` goes
+# through a whole job. The tests hold this file's loss and gradients to the model's own
+# for each of the :ref:`tested architectures <tested-architectures>`.

@@ -2,22 +2,22 @@
 
 import itertools
 import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+import torch.distributed as dist
 from torch import Tensor
 
 from ..ranks import show
 from ..run.export import LARGEST_FILE, export_tensors
 from ..run.shards import gathered
-from .conversions import as_stored, needs_conversion
-from .loading import stored_keys, tied_names, unused_keys
-from .lora import base_state, merged_weight
-from .source import Source, build_on_meta
+from .conversions import KeyMap, as_stored, map_keys, standard_spelling
+from .loading import base_state, tied_names
+from .lora import merged_weight
+from .side_files import copy_side_files, save_generation_config
+from .source import Source, build_on_meta, config_parts
 
 
 def layer_of(names: list[str]) -> str:
@@ -26,21 +26,19 @@ def layer_of(names: list[str]) -> str:
 
 
 def under_source_names(
-    twin: Any, source: Source, convert: bool, fetch: Callable[[str], Tensor]
+    twin: Any, keys: KeyMap, fetch: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor once, fetched only when its turn comes."""
-
-    def key_of(names: list[str]) -> str:
-        return [*stored_keys(names, source, twin.base_model_prefix), *names][0]
-
-    if not convert:
-        for names in tied_names(twin):
-            yield key_of(names), fetch(names[0])
-        return
-    for _, layer in itertools.groupby(tied_names(twin), layer_of):
-        tensors = as_stored(twin, {names[0]: fetch(names[0]) for names in layer})
-        for name, tensor in tensors.items():
-            yield key_of([name]), tensor
+    """Each tensor under each key that it had, fetched only when its turn comes."""
+    ties = tied_names(twin)
+    for names in ties:
+        for key in keys.keys_of(names):
+            yield key, fetch(names[0])
+    spellings = {standard_spelling(twin, key): key for key in keys.converted}
+    converted = [names for names in ties if not keys.keys_of(names)]
+    for _, layer in itertools.groupby(converted, layer_of):
+        whole = {names[0]: gathered(fetch(names[0])) for names in layer}
+        for key, tensor in as_stored(twin, whole).items():
+            yield spellings.get(standard_spelling(twin, key), key), tensor
 
 
 def export_pretrained(
@@ -48,19 +46,24 @@ def export_pretrained(
     source: Source,
     folder: Path,
     dtype: torch.dtype | None = None,
+    stops: Iterable[int] = (),
     largest: int = LARGEST_FILE,
 ) -> None:
-    """Keep the source's key names and, without ``dtype``, each tensor's own dtype."""
+    """Keep the source's key names and, without ``dtype``, each tensor's own dtype.
+
+    Tensors that the model has no place for, such as a tower, are copied across.
+    """
     twin = build_on_meta(source)
     shapes, state = twin.state_dict(), base_state(model)
-    convert = needs_conversion(twin, source.stored, unused_keys(twin, source))
+    keys = map_keys(twin, shapes, source.stored)
     floats = [t for t in source.stored.values() if t.dtype.is_floating_point]
     usual = dtype or max(floats, key=lambda t: torch.Size(t.shape).numel()).dtype
 
     layout = {}
-    for key, tensor in under_source_names(twin, source, convert, shapes.__getitem__):
+    trained = under_source_names(twin, keys, shapes.__getitem__)
+    for key, tensor in [*trained, *((key, source.stored[key]) for key in keys.unused)]:
         kept = source.stored[key].dtype if key in source.stored and not dtype else usual
-        kept = kept if tensor.is_floating_point() else tensor.dtype
+        kept = kept if tensor.dtype.is_floating_point else tensor.dtype
         layout[key] = torch.empty(tensor.shape, dtype=kept, device="meta")
     if renamed := layout.keys() - source.stored.keys():
         show(
@@ -68,18 +71,19 @@ def export_pretrained(
         )
 
     def add_files(into: Path) -> None:
-        config = source.read(transformers.AutoConfig)
-        for part in (config, config.get_text_config()):
+        config, tokenizer = source.read_config(), source.read_tokenizer()
+        for part in config_parts(config):
             part.dtype = usual
         config.save_pretrained(into)
-        source.read(transformers.AutoTokenizer).save_pretrained(into)
-        for pattern in ["generation_config.json", *["*.py"] * source.remote_code]:
-            for path in source.folder.glob(pattern):
-                shutil.copyfile(path, into / path.name)
+        tokenizer.save_pretrained(into)
+        save_generation_config(source.folder, config, stops, into)
+        copy_side_files(source.folder, into, source.outdated_files)
 
     def fetch(name: str) -> Tensor:
-        tensor = merged_weight(model, name, state[name].detach())
-        return gathered(tensor) if convert else tensor
+        return merged_weight(model, name, state[name].detach())
 
-    tensors = under_source_names(twin, source, convert, fetch)
+    unused: Iterable[tuple[str, Tensor]] = ((key, layout[key]) for key in keys.unused)
+    if dist.get_rank() == 0:  # the others only keep in step
+        unused = source.read_tensors(keys.unused)
+    tensors = itertools.chain(under_source_names(twin, keys, fetch), unused)
     export_tensors(folder, layout, tensors, add_files, largest)

@@ -16,13 +16,14 @@ from ..errors import UserError
 from ..nodes import node_index
 from ..ranks import from_every_rank, leads_node, on_some_ranks, show
 from ..run.shards import my_part
-from .conversions import needs_conversion
-from .lora import base_state
-from .source import Source
+from .conversions import KeyMap, map_keys
+from .source import Source, auto_class_of
+from .token_rows import token_layers
+from .towers import is_idle
 
 
 def blocks_of(model: nn.Module) -> list[Any]:
-    """The layers in the outermost ModuleLists, except any with an outside tie."""
+    """The layers in the outermost ModuleLists, except towers and outside ties."""
 
     def layers(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList):
@@ -39,9 +40,19 @@ def blocks_of(model: nn.Module) -> list[Any]:
         layer
         for layer in layers(model)
         if list(layer.children())
+        and not is_idle(layer)
         and uses(layer)
         and all(count == everywhere[key] for key, count in uses(layer).items())
     ]
+
+
+def base_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict without what LoRA adds, under the names that it had before."""
+    return {
+        name.replace(".base_layer.", "."): tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if ".lora_" not in name and not name.endswith(".trained_rows")
+    }
 
 
 def tied_names(model: nn.Module) -> list[list[str]]:
@@ -52,18 +63,14 @@ def tied_names(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def stored_keys(names: Iterable[str], source: Source, prefix: str) -> list[str]:
-    """The keys that hold a tensor. A file may add or leave off the model's prefix."""
-    found = []
-    for name in names:
-        spellings = name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"
-        found += [key for key in spellings if key in source.stored][:1]
-    return found
-
-
-def unused_keys(model: Any, source: Source) -> set[str]:
-    used = stored_keys(base_state(model), source, model.base_model_prefix)
-    return source.stored.keys() - set(used)
+def stored_shapes(model: Any, source: Source) -> dict[str, tuple[int, ...]]:
+    """What the files should hold, which lack any rows for added tokens."""
+    layers = token_layers(model).values() if source.extra_rows else ()
+    grown = {weight for layer in layers for weight in layer.parameters()}
+    return {
+        name: (len(t) - source.extra_rows, *t.shape[1:]) if t in grown else (*t.shape,)
+        for name, t in base_state(model).items()
+    }
 
 
 def name_some(names: Collection[str]) -> str:
@@ -101,42 +108,57 @@ def load_pretrained(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, buffer.to(device))
 
-    unused = unused_keys(model, source)
+    keys = map_keys(model, base_state(model), source.stored)
     if any(tensor.file.suffix == ".bin" for tensor in source.stored.values()):
         broadcast_on_each_node(model, source, device, "it is a .bin checkpoint")
-    elif needs_conversion(model, source.stored, unused):
+    elif keys.converted:
         broadcast_on_each_node(model, source, device, "transformers converts its keys")
     else:
-        on_some_ranks(True, lambda: read_own_rows(model, source))
-        warn_of_unused(model, unused)
+        on_some_ranks(True, lambda: read_own_rows(model, source, keys))
+    report_unused(model, source, keys.unused)
+    experts = [w for name, w in model.named_parameters() if ".experts." in name]
+    if any(size % 8 for w in experts if w.ndim == 3 for size in w.shape[1:]):
+        model.set_experts_implementation("eager")  # grouped_mm needs aligned rows
 
 
-def warn_of_unused(model: Any, keys: Iterable[str]) -> None:
+def report_unused(model: Any, source: Source, keys: Collection[str]) -> None:
     expected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    unused = [key for key in keys if not any(re.search(p, key) for p in expected)]
-    if unused:
-        show(f"warning: not in the model, so not exported: {name_some(unused)}")
+    strays = [key for key in keys if not any(re.search(p, key) for p in expected)]
+    if keys and type(model.config) is not type(source.read_config()):
+        show(
+            f"Loading only the language model. {len(keys):,} other tensors stay as is."
+        )
+    elif strays:
+        show(f"warning: not in the model, so exported unchanged: {name_some(strays)}")
+
+
+def fill(local: Tensor, stored: Tensor) -> None:
+    """Rows that lie beyond the stored ones are zero until they are initialised."""
+    if local.shape != stored.shape:
+        local = local.zero_()[: len(stored)]
+    local.copy_(stored)
 
 
 @torch.no_grad()
-def read_own_rows(model: Any, source: Source) -> None:
+def read_own_rows(model: Any, source: Source, found: KeyMap | None = None) -> None:
     def read(key: str, rows: Any) -> Tensor:
         # Opened for each tensor, so that its pages are unmapped as we go.
         with safe_open(source.stored[key].file, "pt") as file:
-            return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
+            return file.get_tensor(key)[rows]
 
-    prefix, state = model.base_model_prefix, base_state(model)
-    keys = {names[0]: stored_keys(names, source, prefix) for names in tied_names(model)}
+    state, shapes = base_state(model), stored_shapes(model, source)
+    found = found or map_keys(model, state, source.stored)
+    keys = {names[0]: found.keys_of(names) for names in tied_names(model)}
     refuse_unfilled(source, [name for name in keys if not keys[name]])
     for name in keys:
         for key in keys[name]:
-            refuse_shape(key, source.stored[key].shape, state[name].shape)
+            refuse_shape(key, source.stored[key].shape, shapes[name])
     for name, (key, *twins) in keys.items():
         local, rows = my_part(state[name])
         if local.numel():
-            local.copy_(read(key, rows))
+            fill(local, stored := read(key, rows))
             for twin in twins:
-                if not torch.equal(local, read(twin, rows).to(local)):
+                if not torch.equal(stored, read(twin, rows)):
                     refuse_broken_tie(key, twin)
 
 
@@ -152,7 +174,7 @@ def broadcast_on_each_node(
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # its report is turned into ours
         loaded, report = source.read(
-            transformers.AutoModelForCausalLM,
+            auto_class_of(source.read_config()),
             dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -161,7 +183,6 @@ def broadcast_on_each_node(
         refuse_unfilled(source, report["missing_keys"])
         for mismatch in report["mismatched_keys"]:
             refuse_shape(*mismatch)
-        warn_of_unused(model, report["unexpected_keys"])
         weights = loaded.state_dict()
         for name, *twins in ties:
             for twin in twins:
@@ -179,7 +200,7 @@ def broadcast_on_each_node(
     for name, *_ in ties:
         full = torch.empty(state[name].shape, dtype=state[name].dtype, device=device)
         if leads_node():
-            full.copy_(weights.pop(name))
+            fill(full, weights.pop(name))
         dist.broadcast(full, leader, group)
         local, rows = my_part(state[name])
         local.copy_(full[rows])

@@ -1,7 +1,8 @@
 """A Hugging Face model folder: its config, its tokenizer, and what its files hold."""
 
-import hashlib
 import json
+import zipfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import UserError, explaining
@@ -18,7 +19,9 @@ from ..nodes import once_per_node
 from ..run.export import SAFETENSORS_DTYPES
 from ..text.tokens import Codec
 from .conversions import note_conversions
+from .side_files import download_side_files
 from .tokenizer import tokenizer_codec
+from .towers import freeze_towers
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,48 @@ class Source:
     folder: Path
     remote_code: bool
     stored: dict[str, StoredTensor]
+    # As vocabulary.adapt_source leaves them:
+    tokenizer: Any = None
+    added_tokens: tuple[int, ...] = ()
+    extra_rows: int = 0  # that the embedding needs beyond those in the files
+    outdated_files: tuple[str, ...] = ()  # that would undo the tokenizer's changes
 
     def read(self, auto_class: Any, **options: Any) -> Any:
         with explaining(f"{self.folder}: {auto_class.__name__} cannot read it"):
             return auto_class.from_pretrained(
                 self.folder, trust_remote_code=self.remote_code, **options
             )
+
+    def read_tokenizer(self) -> Any:
+        return self.tokenizer or self.read(transformers.AutoTokenizer)
+
+    def read_config(self) -> Any:
+        config = self.read(transformers.AutoConfig)
+        if self.extra_rows:
+            size = config.get_text_config().vocab_size
+            for part in config_parts(config):
+                for name in ("vocab_size", "vocab_size_per_layer_input"):
+                    if vars(part).get(name) == size:
+                        setattr(part, name, size + self.extra_rows)
+        return config
+
+    def read_tensors(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Mapped from their files, so that only what is used takes memory."""
+        keys = list(keys)
+        for file in sorted({self.stored[key].file for key in keys}):
+            here = [key for key in keys if self.stored[key].file == file]
+            if file.suffix == ".bin":
+                mappable = zipfile.is_zipfile(file)  # as written since torch 1.6
+                state = torch.load(file, "cpu", weights_only=True, mmap=mappable)
+                yield from ((key, state[key]) for key in here)
+            else:
+                yield from ((k, safe_open(file, "pt").get_tensor(k)) for k in here)
+
+
+def config_parts(config: Any) -> list[Any]:
+    """A config, and those inside it, such as its ``text_config``."""
+    inner = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, *(part for one in inner if one for part in config_parts(one))]
 
 
 def open_source(name: str, remote_code: bool = False) -> Source:
@@ -49,6 +88,8 @@ def open_source(name: str, remote_code: bool = False) -> Source:
         config = Source(folder, remote_code, {}).read(transformers.AutoConfig)
         if getattr(config, "quantization_config", None):
             raise UserError(f"{name} is quantised. Name its unquantised original.")
+        if not Path(name).expanduser().is_dir():
+            download_side_files(name, folder)
         files = weight_files(folder)
         stored = {key: one for file in files for key, one in tensors_of(file).items()}
         return Source(folder, remote_code, stored)
@@ -87,7 +128,17 @@ def tensors_of(file: Path) -> dict[str, StoredTensor]:
     return found
 
 
-def build_on_meta(source: Source) -> Any:
+def auto_class_of(config: Any) -> Any:
+    """AutoModelForCausalLM, unless only the class for multimodal models knows it."""
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    causal = remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    multimodal = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    if multimodal and not causal and not config.is_encoder_decoder:
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
+
+
+def build_on_meta(source: Source, attention: str | None = None) -> Any:
     """The model in fp32, with parameters on the meta device and *real* buffers.
 
     Buffers such as rotary frequencies are in no file; only ``__init__`` knows them.
@@ -98,15 +149,19 @@ def build_on_meta(source: Source) -> Any:
             return weight
         return nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    config = source.read(transformers.AutoConfig)
-    config.use_cache = False
-    with (
-        explaining(f"{source.folder} is not a causal language model"),
-        register_module_parameter_registration_hook(to_meta),
-    ):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=source.remote_code
-        )
+    config = source.read_config()
+    for part in config_parts(config):
+        part.use_cache = False
+    options = {"dtype": torch.float32, "trust_remote_code": source.remote_code}
+    failure = f"{source.folder} is not a causal language model"
+    if attention:  # towers keep their own, which never runs
+        options["attn_implementation"] = {"": attention, "text_config": attention}
+        failure = f"{source.folder} cannot run here with --attention {attention}"
+    with explaining(failure), register_module_parameter_registration_hook(to_meta):
+        model = auto_class_of(config).from_config(config, **options)
+        if type(model).forward is nn.Module.forward:
+            raise TypeError(f"{type(model).__name__} can only generate")
+        freeze_towers(model)
     note_conversions(model)
     return model
 
@@ -129,20 +184,5 @@ def codec_of(source: Source, model: Any, seq_len: int) -> Codec:
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if longest and 0 < longest < seq_len:
         raise UserError(f"--seq-len {seq_len} is over this model's {longest} positions")
-    tokenizer = source.read(transformers.AutoTokenizer)
     rows = len(model.get_input_embeddings().weight)
-    return tokenizer_codec(tokenizer, source.folder, rows)
-
-
-def source_identity(source: Source) -> str:
-    """Tells models apart wherever they lie, by the config and samples of weights."""
-    config = json.loads((source.folder / "config.json").read_bytes())
-    config.pop("transformers_version", None)
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-    for path in sorted({tensor.file for tensor in source.stored.values()}):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for place in range(0, size, max(size // 256, 1 << 16)):
-                file.seek(place)
-                digest.update(file.read(1 << 16))
-    return f"{config.get('model_type')} with checksum {digest.hexdigest()[:12]}"
+    return tokenizer_codec(source.read_tokenizer(), source.folder, rows)

@@ -1,0 +1,92 @@
+"""Finds the tokens whose rows LoRA must train: new ones, and never trained ones."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ranks import on_first_rank, show
+from ..run.folder import Run
+from ..text.batches import Rows
+from ..text.tokens import CONTEXT, Codec
+from .loading import name_some
+from .source import Source
+from .vocabulary import sample_of, stored_token_tensors
+
+# As a share of a typical row's size. In SmolLM2-135M, <|im_start|> is 0.03 from its
+# nearest row, and ordinary tokens are over 0.3 from theirs.
+CLOSE = 0.2
+TOKENS = "the tokens with trainable rows"
+
+
+def untrained_rows(matrix: Tensor, ids: Sequence[int]) -> list[int]:
+    """Those that are close to zero, to the mean row, or to any other row.
+
+    Weight decay shrinks an input row that is never used. Rows of the head that are
+    never the target all get the same gradient, and resizing fills in the mean.
+    """
+    sample, rows = sample_of(matrix).float(), matrix[list(ids)].float()
+    mean = sample.mean(0)
+    spread = (sample - mean).norm(dim=1).median()
+    # A row is at distance 0 from itself, so the second nearest is its neighbour.
+    nearest = torch.stack([rows.norm(dim=1), (rows - mean).norm(dim=1)], 1)
+    nearest = nearest.amin(1, keepdim=True)
+    for part in matrix.split(4096):
+        distances = torch.cdist(rows - mean, part.float() - mean)
+        nearest = torch.cat([nearest, distances], 1).topk(2, largest=False).values
+    close = (nearest[:, 1] <= CLOSE * spread).tolist()
+    return [token for token, found in zip(ids, close, strict=True) if found]
+
+
+def tokens_in(rows: Rows, among: Collection[int]) -> tuple[set[int], set[int]]:
+    """Which of these tokens the data holds, and which of them it learns."""
+    wanted = np.zeros(max(among) + 2, bool)  # the last stands for all higher ids
+    wanted[list(among)] = True
+    seen: set[int] = set()
+    for tokens in (rows.tokens, rows.dialogues[rows.bounds[0] : rows.bounds[-1]]):
+        for first in range(0, len(tokens), 1 << 22):
+            part = tokens[first : first + (1 << 22)]
+            hits = wanted.take(part % CONTEXT, mode="clip")
+            seen.update(np.unique(part[hits]).tolist())
+    return {one % CONTEXT for one in seen}, {one for one in seen if one < CONTEXT}
+
+
+def untrained_tokens(model: Any, source: Source, codec: Codec, train: Rows) -> set[int]:
+    """An input row counts if the data holds its token, and a head's if it learns it."""
+    special = {*source.read_tokenizer().added_tokens_decoder, *codec.stops, codec.end}
+    held, learned = tokens_in(train, special)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    found = set()
+    for weight, stored in stored_token_tensors(model, source):
+        if weight is embedding.weight or weight is head.weight:
+            used = held if weight is embedding.weight else learned
+            ids = [token for token in used if token < len(stored)]
+            found.update(untrained_rows(stored, ids) if ids else [])
+    return found
+
+
+def tokens_to_train(
+    run: Run,
+    model: Any,
+    source: Source,
+    codec: Codec,
+    train: Rows,
+    named: Sequence[str],
+) -> list[int]:
+    """New tokens, those that ``--add-tokens`` names, and untrained ones in the data."""
+    tokenizer = source.read_tokenizer()
+    tokens = {*source.added_tokens, *tokenizer.convert_tokens_to_ids(list(named))}
+    if source.extra_rows:  # PEFT resizes the base with other values, so replace all
+        size = model.config.get_text_config().vocab_size
+        tokens.update(range(size - source.extra_rows, size))
+    if run.earlier:  # a run keeps its own, and one that names none has none
+        tokens.update(run.earlier["fixed"].setdefault(TOKENS, []))
+    else:
+        tokens |= on_first_rank(lambda: untrained_tokens(model, source, codec, train))
+    run.require_unchanged({TOKENS: sorted(tokens)})
+    if tokens:
+        names = name_some(list(map(str, tokenizer.convert_ids_to_tokens(list(tokens)))))
+        show(f"Training the rows of {len(tokens)} new or untrained token(s): {names}")
+    return sorted(tokens)
