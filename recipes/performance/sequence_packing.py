@@ -28,9 +28,10 @@ from fsdp2_cookbook.kit.tables import show_table
 
 launch(ranks=2, packages=["transformers>=5.27"])
 
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, logging
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import set_verbosity_error
 
-logging.set_verbosity_error()  # it would recommend kernels for linear attention
+set_verbosity_error()  # it would recommend kernels for linear attention
 device = start_ranks()
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))
