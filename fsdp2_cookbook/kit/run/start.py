@@ -1,6 +1,7 @@
 """Turns a pipeline's settings into a device, a dtype, seeds and an optimizer."""
 
 import os
+import random
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,18 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return wanted if wanted != "auto" else "bf16" if fast_bf16 else "fp32"
 
 
+def seed_everything(*numbers: int) -> int:
+    """Seed Python, NumPy and torch's CPU generator from these numbers together."""
+    seed = int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    return seed
+
+
 def seed_step(seed: int, step: int, device: torch.device) -> None:
     """Dropout differs by rank and by step, and a resume has no RNG state to restore."""
-    entropy = np.random.SeedSequence([seed, step, dist.get_rank()])
-    number = int(entropy.generate_state(1, np.uint64)[0])
-    torch.default_generator.manual_seed(number)
+    number = seed_everything(seed, step, dist.get_rank())
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(number)
 
