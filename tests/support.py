@@ -1,4 +1,4 @@
-"""Helpers that tests and the scripts in on_ranks/ share. It does not need pytest."""
+"""Helpers that tests and the scripts in on_ranks/ share. Only `sweep` needs pytest."""
 
 import json
 import re
@@ -18,6 +18,14 @@ ROOT = Path(__file__).resolve().parents[1]
 HTML = ROOT / "build" / "html"
 ON_RANKS = ROOT / "tests" / "on_ranks"
 FSDP1_SCRIPTS = ROOT / "tests" / "fsdp1_scripts"
+
+
+def sweep(*cases):
+    """Parameters that only `make test-all` runs."""
+    import pytest
+
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.sweep) for case in values]
 
 
 def metrics_of(folder):

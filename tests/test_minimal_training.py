@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import sweep
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp2_cookbook.kit.text.embedded import topics
@@ -19,13 +20,8 @@ def one_process():
     names = definitions_of("minimal_training")
     names["text"] = torch.tensor(list("".join(topics.values()).encode()))
     names["device"] = torch.device("cpu")
-    model = names["Model"]()
     torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            torch.nn.init.normal_(weight, std=0.02)
-        elif name.endswith("bias"):
-            torch.nn.init.zeros_(weight)
+    model = names["Model"]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     losses, norms = [], []
     for step in range(1, 7):
@@ -39,7 +35,7 @@ def one_process():
     return losses, norms
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5, 8])  # 5 needs padding and uneven shards
+@pytest.mark.parametrize("ranks", [5, *sweep(1, 2, 8)])  # 5 is uneven
 def test_equals_one_process(ranks, run_copy, one_process, tmp_path):
     outcome = run_copy("minimal_training", ranks, "--steps=6", "--out=out")
     assert outcome.ok, outcome.text
@@ -64,3 +60,33 @@ def test_resuming_is_exact_and_takes_another_rank_count(
     assert saved(tmp_path / "out", 6)["losses"] == pytest.approx(
         one_process[0], abs=1e-4
     )
+
+
+OWN_WEIGHTS = """
+        self.gain = nn.Parameter(torch.full([WIDTH], 3.0))
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("shift", torch.linspace(0, 1, WIDTH))
+        self.register_buffer("table", torch.rand(WIDTH), persistent=False)
+
+    def forward"""
+OWN_FORWARD = "(self.norm(x) * self.gain + self.shift + self.table) * self.temperature"
+
+
+def test_a_readers_gains_buffers_and_scalar_keep_their_values(run_copy, tmp_path):
+    edits = [("\n\n    def forward", OWN_WEIGHTS), ("self.norm(x))", f"{OWN_FORWARD})")]
+    outcome = run_copy("minimal_training", 3, "--steps=1", "--out=out", edit=edits)
+    assert outcome.ok, outcome.text
+    names = definitions_of("minimal_training")
+    source = (tmp_path / "minimal_training.py").read_text()
+    names["device"] = torch.device("cpu")
+    exec(source[source.index("class Model") : source.index("# %% [key]")], names)
+    torch.manual_seed(0)
+    model, batch = names["Model"](), names["batch_of"](1)
+    loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+    state = saved(tmp_path / "out", 1)
+    assert state["losses"] == pytest.approx([loss.item()], abs=1e-5)
+    assert state["model"]["gain"].min() > 2.99
+
+    edits.append(("bf16 = gpu and", "bf16 = True or"))  # as on a GPU
+    assert run_copy("minimal_training", 2, "--steps=1", "--out=bf16", edit=edits).ok
+    assert saved(tmp_path / "bf16", 1)["losses"] == pytest.approx([loss.item()], 0.01)

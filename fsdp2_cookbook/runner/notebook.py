@@ -51,7 +51,8 @@ def notebook_of(recipe: Recipe) -> str:
         extra: Any = {"outputs": [], "execution_count": None} if kind == "code" else {}
         cells.append(cell | extra | {"source": source})
 
-    (name, script), *kit = standalone_files(recipe).items()
+    files = standalone_files(recipe).items()
+    (name, script), *kit = (file for file in files if file[0].endswith(".py"))
     header = script.partition("# ///\n")[0]
     packages = " ".join(re.findall(r'(?m)^#     (".*"),$', header))
     for index, cell in enumerate(split_cells(script)):

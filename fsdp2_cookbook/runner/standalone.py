@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..kit.errors import UserError
+from .companions import companion_files
 from .inline import KIT, KIT_PREFIX, inline_kit, is_kit_import
 from .recipes import Recipe
 
@@ -67,17 +68,32 @@ def standalone_files(recipe: Recipe) -> dict[str, str]:
     else:
         script = inline_kit(recipe.source)
     header = script_header(recipe, [script, *kit.values()])
-    return {f"{recipe.name}.py": header + script, **kit}
+    companions = companion_files(recipe.name, kit) if kit else {}
+    return {f"{recipe.name}.py": header + script, **kit, **companions}
+
+
+def is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
 
 
 def copy_recipe(recipe: Recipe, folder: Path, force: bool = False) -> Path:
     """Write the standalone copy, and return its script. A refusal writes nothing."""
     files = {folder / n: text.encode() for n, text in standalone_files(recipe).items()}
-    script = next(iter(files))
+    script, readme = next(iter(files)), folder / "README.md"
+    if readme in files and is_taken(readme) and not holds(readme, files[readme]):
+        files[folder / f"README-{recipe.name}.md"] = files.pop(readme)
+    # A README or a cluster script that is there may be the user's, so it always stays.
+    files = {
+        p: text for p, text in files.items() if p.suffix == ".py" or not is_taken(p)
+    }
     for path, content in files.items():
         # An unchanged kit file is no obstacle, so two pipelines can share a folder.
-        shared = path != script and path.is_file() and path.read_bytes() == content
-        if (path.exists() or path.is_symlink()) and not shared and not force:
+        shared = path != script and holds(path, content)
+        if is_taken(path) and not shared and not force:
             raise UserError(f"{path} exists. Pass --force to overwrite it.")
     for path in files:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -187,6 +187,6 @@ dist.destroy_process_group()
 # to spare, :class:`~torch.nn.parallel.DistributedDataParallel` sends less.
 #
 # This page builds the whole model on every rank before sharding it, which a large model
-# does not allow: build that :doc:`on the meta device <meta_init>`, as :doc:`the
-# one-file script </recipes/pipelines/minimal_training>` does. For speed, go on to
+# does not allow: build that :doc:`on the meta device <meta_init>`, as
+# :doc:`pretrain </recipes/pipelines/pretrain>` does. For speed, go on to
 # :doc:`/recipes/training/mixed_precision`.

@@ -2,7 +2,7 @@
 A whole training script in one file
 ===================================
 
-The file to copy: plain PyTorch, from the meta device to save and resume.
+The file to copy: plain PyTorch, from sharding to save and resume.
 
 It needs nothing from this cookbook. Put in your own model and ``batch_of``. Run it
 again with more ``--steps``, on any number of ranks, and it resumes.
@@ -27,7 +27,6 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
 
 parser = argparse.ArgumentParser(description="Train a small model with FSDP2.")
 parser.add_argument("--steps", type=int, default=100)
@@ -41,6 +40,8 @@ if "RANK" not in os.environ:  # started with `python`: become torchrun
             sys.exit(f"error: {name} is over 1. Start one torchrun on each node.")
     os.environ.setdefault("PET_NPROC_PER_NODE", str(torch.cuda.device_count() or 2))
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        torchrun.append("--signals-to-handle=SIGTERM,SIGINT,SIGQUIT")
     os.execv(sys.executable, [sys.executable, *torchrun, *sys.argv])
 
 gpu = torch.cuda.is_available()
@@ -69,6 +70,8 @@ class Model(nn.Module):
         )
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, 256, bias=False)
+        for embedding in (self.tokens, self.positions):
+            nn.init.normal_(embedding.weight, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions.weight
@@ -91,26 +94,29 @@ def batch_of(step: int) -> Tensor:
 
 
 # %% [key]
-# Build on meta, shard, initialise
-# --------------------------------
-# No rank ever holds the whole model. Each draws the same whole tensors, one at a time,
-# and keeps its rows. Fill any buffers too: ``to_empty`` leaves them as leftover memory.
-with torch.device("meta"):
-    model: Any = Model()
+# Build, then shard
+# -----------------
+# Every rank builds the model from the same seed, so its own initialisation stands.
+# ``fully_shard`` moves it to the device a block at a time, and keeps this rank's
+# shards. A node's ranks take turns, so that it holds one whole copy. For a model too
+# large for that, see :doc:`/recipes/basics/meta_init`.
+def sharded_model() -> Any:
+    torch.manual_seed(0)
+    model = Model()
+    for weight in model.parameters():
+        weight.data = torch.atleast_1d(weight.data)  # FSDP2 cannot shard a scalar
+    policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32)
+    for module in (*model.blocks, model):  # the leaves first, the root last
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
 mesh = init_device_mesh(device.type, (ranks,))
 bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32)
-for module in (*model.blocks, model):  # the leaves first, the root last
-    fully_shard(module, mesh=mesh, mp_policy=policy)
-
-model.to_empty(device=device)
-torch.manual_seed(0)
-for name, weight in model.named_parameters():
-    whole = torch.full(weight.shape, float(name.endswith("weight")), device=device)
-    if weight.ndim > 1:  # the rest are norms, which start at 1, and biases, at 0
-        whole.normal_(std=0.02)
-    shard = distribute_tensor(whole, mesh, weight.placements, src_data_rank=None)
-    weight.detach().copy_(shard)
+for turn in range(int(os.environ["LOCAL_WORLD_SIZE"])):
+    if turn == int(os.environ["LOCAL_RANK"]):
+        model = sharded_model()
+    dist.barrier()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
 
@@ -124,7 +130,8 @@ def train_step(batch: Tensor) -> tuple[float, float]:
     # Every rank must run as many micro-batches, so fill up with masked rows.
     batch = F.pad(batch, (0, 0, 0, -len(batch) % ranks), value=-100)
     for rows in batch[rank::ranks].split(MICRO_BATCH):
-        logits = model(rows[:, :-1].clamp(min=0)).flatten(0, 1).float()
+        with torch.autocast(device.type, torch.bfloat16, bf16):  # buffers stay in fp32
+            logits = model(rows[:, :-1].clamp(min=0)).flatten(0, 1).float()
         share = F.cross_entropy(logits, rows[:, 1:].flatten(), reduction="sum") / tokens
         (share * ranks).backward()
         loss += share.detach()
@@ -153,6 +160,7 @@ if saved := sorted(args.out.glob("step-*/.metadata")):
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
 
 for step in range(len(losses) + 1, args.steps + 1):
+    torch.manual_seed(step * ranks + rank)  # dropout differs by rank, and resumes
     loss, norm = train_step(batch_of(step))
     losses.append(loss)
     if rank == 0 and (step == 1 or step % 20 == 0):
@@ -174,6 +182,5 @@ dist.destroy_process_group()
 # The proof, and what is left out
 # -------------------------------
 # The tests hold this file to one unsharded process, and a resumed run to an unbroken
-# one. GPUs compute in bf16. :doc:`pretrain` adds your own files, a schedule, evaluation
-# and an export. Nothing here deletes old checkpoints, and a save holds a host copy of
-# each rank's shards.
+# one. GPUs compute in bf16. :doc:`train_your_model` adds a DataLoader, evaluation,
+# signals, an export and care for BatchNorm. Nothing here deletes old checkpoints.

@@ -10,12 +10,12 @@ small diffusion transformer, with an exponential moving average (EMA) of its wei
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from matplotlib.image import imsave
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -28,9 +28,9 @@ from fsdp2_cookbook.kit.ranks import on_first_rank, on_some_ranks, show
 from fsdp2_cookbook.kit.run import schedule, start
 from fsdp2_cookbook.kit.run.checkpoints import Checkpoints
 from fsdp2_cookbook.kit.run.folder import Run
-from fsdp2_cookbook.kit.run.loader import Share, load_batches
+from fsdp2_cookbook.kit.run.loader import Share, load_batches, open_datasets
 from fsdp2_cookbook.kit.run.metrics import Metrics
-from fsdp2_cookbook.kit.run.publish import publish
+from fsdp2_cookbook.kit.run.publish import publish_weights
 
 parser = pipeline_parser("Train your own model with FSDP2.")
 parser.set_defaults(steps=600, global_batch=64, micro_batch=32, lr=2e-3, eval_every=100)
@@ -72,14 +72,17 @@ def compute_loss(model: nn.Module, batch: Any) -> Tensor:
 # node's ranks take turns, so it holds one whole copy at a time. The blocks are gathered
 # in the compute dtype. The root and BatchNorm stay in fp32, under autocast.
 def shard(model: Any, blocks: list[Any], mesh: DeviceMesh, dtype: torch.dtype) -> Any:
+    model.scalars = {name for name, one in model.named_parameters() if one.ndim == 0}
     for weight in model.parameters():
         weight.data = torch.atleast_1d(weight.data).contiguous()  # FSDP2 needs both
-    for norm in (one for one in model.modules() if hasattr(one, "running_mean")):
-        fully_shard(norm, mesh=mesh)
-    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
-    for block in blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    return fully_shard(model, mesh=mesh)
+    norms = [module for module in model.modules() if hasattr(module, "running_mean")]
+    for module in dict.fromkeys([*norms, *blocks, model]):  # inner ones first
+        in_fp32 = module is model or module in norms
+        policy = MixedPrecisionPolicy(None if in_fp32 else dtype, torch.float32)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    if hasattr(model, "set_reduce_scatter_unused_params"):  # not in torch 2.11
+        model.set_reduce_scatter_unused_params(True)  # a rank may skip a branch
+    return model.train()
 
 
 def sharded_model() -> Any:
@@ -95,17 +98,17 @@ device = start.start_pipeline(args.cpu, args.deterministic)
 args.precision = start.choose_precision(args.precision, device)
 dtype, ranks = start.DTYPES[args.precision], dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))
-start.seed_everything(args.seed)  # so that a random split is the same on every rank
-train, validation = on_some_ranks(True, build_datasets) or ()
+train, validation = open_datasets(build_datasets, args.seed)
 fixed = {"the pipeline": "train_your_model", "--global-batch": args.global_batch}
 fixed |= {"--seed": args.seed, "the number of training samples": len(train)}
 run = Run(args.out, fixed, vars(args), device)
 args.steps = schedule.steps_of(args.epochs, len(train), args.global_batch) or args.steps
-model = sharded_model()
-models = {"model": model} | ({"ema": sharded_model()} if args.ema_decay else {})
+model, ema = sharded_model(), sharded_model() if args.ema_decay else None
+models = {"model": model, "ema": ema} if args.ema_decay else {"model": model}
 optimizer = start.make_adamw(model, args.weight_decay)
 scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+batches = partial(load_batches, args.seed, args.micro_batch, args.workers, device)
 show(f"{len(train):,} samples, {ranks} {device.type} rank(s), in {args.precision}")
 
 
@@ -119,7 +122,7 @@ def train_step(share: Share) -> tuple[Tensor, Tensor]:
     loss = torch.zeros((), device=device)
     for batch, samples in share:
         with autocast:
-            part = compute_loss(model, batch) * samples / args.global_batch
+            part = compute_loss(model, batch).mean() * samples / args.global_batch
         scaler.scale(part * ranks).backward()
         loss += part.detach()
     scaler.unscale_(optimizer)
@@ -129,7 +132,7 @@ def train_step(share: Share) -> tuple[Tensor, Tensor]:
     optimizer.zero_grad()
     for buffer in model.buffers():
         dist.broadcast(buffer, 0)
-    if ema := models.get("ema"):
+    if ema is not None:
         for average, weight in zip(ema.parameters(), model.parameters(), strict=True):
             average.detach().lerp_(weight.detach(), 1 - args.ema_decay)
         for copy, buffer in zip(ema.buffers(), model.buffers(), strict=True):
@@ -146,7 +149,8 @@ def evaluate(model: Any) -> float:
     model.eval()
     for share in batches(validation, every[::size], lambda at: every[at : at + size]):
         with autocast:
-            total += sum(compute_loss(model, one).double() * n for one, n in share)
+            for batch, samples in share:
+                total += compute_loss(model, batch).double().mean() * samples
     model.train().reshard()  # the root stays gathered after a forward
     dist.all_reduce(total)
     return total.item() / len(validation)
@@ -157,11 +161,6 @@ def evaluate(model: Any) -> float:
 # -----
 # A step's samples and random numbers follow from its number, so a resume needs no state
 # from the DataLoader, and works in mid-epoch on any number of ranks.
-def batches(dataset: Any, numbers: range, samples_of: Any) -> Any:
-    options = args.seed, args.micro_batch, args.workers, device
-    return load_batches(dataset, numbers, samples_of, *options)
-
-
 def run_steps(done: int, steps: int, seed: int) -> None:
     def samples_of(step: int) -> list[int]:
         return schedule.samples_of_step(step, len(train), args.global_batch, seed)
@@ -180,9 +179,7 @@ def run_steps(done: int, steps: int, seed: int) -> None:
         values["samples_per_s"] = args.global_batch / (time.perf_counter() - started)
         if schedule.is_due(step, args.eval_every, steps):
             values["eval_loss"] = evaluate(model)
-            values["ema_eval_loss"] = (
-                evaluate(models["ema"]) if args.ema_decay else None
-            )
+            values["ema_eval_loss"] = evaluate(ema) if args.ema_decay else None
         metrics.log(step, **values)
         checkpoints.after_step(step, values.get("eval_loss"))
         started = time.perf_counter()
@@ -206,13 +203,9 @@ with Checkpoints(run, state, *keeping) as checkpoints:
 def export(name: str) -> None:
     options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
     whole: Any = state_dict.get_model_state_dict(models[name], options=options)
-    whole = {
-        key: whole.pop(key).clone() for key in list(whole)
-    }  # none may share memory
-    file = "model.safetensors"
-    on_first_rank(
-        lambda: publish(run.out / name, lambda to: save_file(whole, to / file))
-    )
+    for key, one in whole.items():  # a copy, as tied weights may not share memory
+        whole[key] = (one.squeeze() if key in model.scalars else one).clone()
+    on_first_rank(lambda: publish_weights(run.out / name, whole))
 
 
 for name in models:
@@ -220,9 +213,7 @@ for name in models:
 if hasattr(model, "sample"):  # every rank takes part, since each forward gathers
     with torch.no_grad(), autocast:
         picture = models.get("ema", model).eval().sample(device).cpu()
-    alt = {"Description": "Samples drawn by the trained model."}
-    on_first_rank(
-        lambda: imsave(run.out / "samples.png", picture, cmap="gray", metadata=alt)
-    )
+    style: Any = {"cmap": "gray", "metadata": {"Description": "The model's samples."}}
+    on_first_rank(lambda: imsave(run.out / "samples.png", picture, **style))
 show(f"weights, metrics and checkpoints are in {run.out}")
 dist.destroy_process_group()

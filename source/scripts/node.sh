@@ -7,6 +7,8 @@ set -euo pipefail
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${SAVE_SECONDS:-600}"
 # Ranks that restart must not find the addresses of their dead predecessors.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# Under nohup, a closed terminal must not stop the run.
+[[ $(trap -p HUP) ]] && hangup= || hangup=,SIGHUP
 
 exec torchrun \
     --nnodes "${NODES:?the number of nodes}" \
@@ -15,5 +17,5 @@ exec torchrun \
     --rdzv-backend c10d \
     --rdzv-endpoint "${HEAD:?the host name of one node}:${PORT:-29400}" \
     --rdzv-id "${JOB:-training}" \
-    --signals-to-handle SIGTERM,SIGUSR1,SIGINT,SIGHUP,SIGQUIT \
+    --signals-to-handle "SIGTERM,SIGUSR1,SIGINT,SIGQUIT$hangup" \
     "$@"

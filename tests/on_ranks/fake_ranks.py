@@ -46,7 +46,7 @@ optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 scaler = torch.amp.GradScaler("cpu", enabled=False)
 if name == "minimal_training":
     recipe.update(model=model, optimizer=optimizer, device=device)
-    recipe.update(rank=rank, ranks=RANKS)
+    recipe.update(rank=rank, ranks=RANKS, bf16=False)
     recipe["train_step"](*arguments)
 else:
     recipe["train_step"](model, optimizer, scaler, *arguments)

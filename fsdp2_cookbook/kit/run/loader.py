@@ -2,28 +2,46 @@
 
 import math
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from ..errors import UserError
 from ..launch import stop_signals
+from ..ranks import on_some_ranks
 from .start import seed_everything
 
 Share = list[tuple[Any, int]]  # a rank's micro-batches, and the real samples in each
 
 
+def open_datasets(build: Callable[[], Any], seed: int) -> tuple[Any, Any]:
+    """Build them with no timeout, and so that a random split is alike on all ranks."""
+    seed_everything(seed)
+    pair: Any = on_some_ranks(True, build)
+    for name, one in zip(("training", "validation"), pair, strict=True):
+        if (
+            isinstance(one, IterableDataset)
+            or not isinstance(one, Sized)
+            or not len(one)
+        ):
+            raise UserError(
+                f"the {name} set must be a map-style Dataset, and not empty"
+            )
+    return pair
+
+
 def load_batches(
-    dataset: Any,
-    numbers: range,
-    samples_of: Callable[[int], Sequence[int]],
     seed: int,
     micro_batch: int,
     workers: int,
     device: torch.device,
+    dataset: Any,
+    numbers: range,
+    samples_of: Callable[[int], Sequence[int]],
 ) -> Iterator[Share]:
     """This rank's share of each numbered batch. A dataset may have a collate_fn."""
     rank, ranks = dist.get_rank(), dist.get_world_size()

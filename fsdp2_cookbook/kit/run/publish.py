@@ -5,6 +5,9 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
 
 from ..errors import UserError, in_brief
 from .durable import checksum_of, rename_durably, write_json
@@ -41,6 +44,10 @@ def publish(folder: Path, write: Callable[[Path], object]) -> None:
         ) from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def publish_weights(folder: Path, weights: dict[str, Any]) -> None:
+    publish(folder, lambda staged: save_file(weights, staged / "model.safetensors"))
 
 
 def make_room(folder: Path, new: dict[str, str]) -> None:
