@@ -1,7 +1,7 @@
 """`make test-faults`: kill runs at seeded moments, damage their files, and resume.
 
 Each trial must end at the unbroken run's weights. It may instead end in a clear
-refusal only if the damage has left no checkpoint sound.
+refusal only if the damage has left no valid checkpoint.
 """
 
 import os
@@ -44,7 +44,7 @@ def killer(out, chance):
         pattern = {
             "a save": f"checkpoints/step-{step:08}*",
             "the start": ".run-lock",
-            "the export": "model*",
+            "the export": "*model*",
         }
         return any(out.glob(pattern[moment]))
 
@@ -93,8 +93,8 @@ def trial(folder, seed):
     )
     outcome = train(folder, out)
     if not outcome.ok and harmed and harmed == saved:
-        assert_refused(outcome, "none of its checkpoints is sound")
-        counts["refused, as nothing was sound"] = 1
+        assert_refused(outcome, "none of its checkpoints is valid")
+        counts["refused, as nothing was valid"] = 1
     else:
         assert outcome.ok, outcome.text
         assert_same_run(out, folder / "unbroken")

@@ -6,7 +6,14 @@ import pytest
 import torch
 from architectures import save_tiny
 from peft import AutoPeftModelForCausalLM
-from support import ON_RANKS, assert_same_run, before_saving, metrics_of, signal_at
+from support import (
+    ON_RANKS,
+    assert_same_run,
+    before_saving,
+    metrics_of,
+    signal_at,
+    sweep,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,8 +42,10 @@ def assert_same_curves(folder, expected):
     ("kind", "lora", "ranks", "flags"),
     [
         ("llama", 0, 2, f"{MEMORY} --accumulate=deferred"),
-        ("gpt2", 2, 4, f"{MEMORY} --replicas=2"),
-        ("qwen2", 3, 4, f"{MEMORY} {TRAFFIC} --compile --tensorboard"),
+        *sweep(
+            ("gpt2", 2, 4, f"{MEMORY} --replicas=2"),
+            ("qwen2", 3, 4, f"{MEMORY} {TRAFFIC} --compile --tensorboard"),
+        ),
     ],
 )
 def test_together_and_resumed_they_equal_a_plain_run(
@@ -75,7 +84,8 @@ def test_each_flag_has_its_effect(name, tiny_llama, tmp_path):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    ("kind", "precision"), [("gpt2", "fp32"), ("mixtral", "fp32"), ("qwen2", "bf16")]
+    ("kind", "precision"),
+    [("qwen2", "bf16"), *sweep(("gpt2", "fp32"), ("mixtral", "fp32"))],
 )
 def test_the_adapter_and_the_merged_model_agree(kind, precision, finetune, tmp_path):
     base = save_tiny(kind, tmp_path / kind, torch.bfloat16)

@@ -85,5 +85,5 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stderr", terminal)
-    Progress(1).update(1, 2.5, 1234, None)
+    Progress(1).update({"step": 1, "loss": 2.5, "tokens_per_s": 1234})
     assert "1/1  loss 2.500  1,234 tokens/s  00:00 left" in terminal.getvalue()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import metrics_of
+from support import metrics_of, sweep
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from fsdp2_cookbook.kit.run.schedule import learning_rate, samples_of_step
@@ -29,7 +29,7 @@ def mean_loss(model, rows, chosen):
 @pytest.fixture(scope="module")
 def one_process(short_text):
     tokens = np.array([*short_text.read_text().strip().encode(), 256])
-    train, held_out = split_rows(Rows(tokens, LENGTH))
+    train, validation = split_rows(Rows(tokens, LENGTH))
     model, generator = Llama(shape_of_size(100_000, 257)), torch.Generator()
     generator.manual_seed(0)
     names = [name for name, _ in model.named_parameters()]
@@ -51,21 +51,23 @@ def one_process(short_text):
     return (
         losses,
         norms,
-        held_out,
-        mean_loss(model, held_out, range(len(held_out))).item(),
+        validation,
+        mean_loss(model, validation, range(len(validation))).item(),
     )
 
 
 @pytest.mark.parametrize(
     ("ranks", "micro", "flags"),
     [
-        (1, 5, ""),
-        (2, 2, ""),
         (3, 1, ""),
-        (8, 4, ""),
-        (2, 1, "--accumulate=deferred"),
-        (2, 1, "--replicas=2"),
-        (4, 1, "--replicas=2 --activation-checkpointing --cpu-offload"),
+        *sweep(
+            (1, 5, ""),
+            (2, 2, ""),
+            (8, 4, ""),
+            (2, 1, "--accumulate=deferred"),
+            (2, 1, "--replicas=2"),
+            (4, 1, "--replicas=2 --activation-checkpointing --cpu-offload"),
+        ),
         (4, 1, "--replicas=2 --accumulate=deferred --eval-every=3"),
     ],
 )
@@ -75,7 +77,7 @@ def test_equals_one_process(ranks, micro, flags, pretrain, one_process, tmp_path
     )
     assert outcome.ok, outcome.text
     assert ("of each step padding" in outcome.text) == (ranks > 1)
-    losses, norms, held_out, eval_loss = one_process
+    losses, norms, validation, eval_loss = one_process
     lines = metrics_of(tmp_path / "out")[1:]
     assert [line["loss"] for line in lines] == pytest.approx(losses, abs=1e-4)
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-4)
@@ -84,7 +86,7 @@ def test_equals_one_process(ranks, micro, flags, pretrain, one_process, tmp_path
     folder = tmp_path / "out/model"
     exported = Llama(LlamaShape(**json.loads((folder / "config.json").read_text())))
     exported.load_state_dict(load_file(folder / "model.safetensors"))
-    again = mean_loss(exported, held_out, range(len(held_out))).item()
+    again = mean_loss(exported, validation, range(len(validation))).item()
     assert again == pytest.approx(eval_loss, abs=1e-4)
 
 

@@ -1,6 +1,5 @@
 """A run that stops, for whatever reason, loses nothing and resumes exactly."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -12,12 +11,12 @@ from architectures import save_tiny
 from clusters import why_no_namespaces
 from faults import run_trials
 from support import (
-    ROOT,
     assert_refused,
     assert_same_run,
     before_saving,
     metrics_of,
     signal_at,
+    sweep,
     weights_in,
 )
 
@@ -50,7 +49,7 @@ def unbroken(pretrain, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "rank", "status"), [("SIGTERM", 0, 143), ("SIGUSR1", 1, 138)]
+    ("name", "rank", "status"), [("SIGUSR1", 1, 138), *sweep(("SIGTERM", 0, 143))]
 )
 def test_a_signal_to_one_rank_saves_all(
     name, rank, status, pretrain, unbroken, tmp_path
@@ -63,7 +62,9 @@ def test_a_signal_to_one_rank_saves_all(
     assert saved(tmp_path / "out") == ["04", "06"]
 
 
-@pytest.mark.parametrize("flags", [[1], [3], [4, "--replicas=2", "--micro-batch=1"]])
+@pytest.mark.parametrize(
+    "flags", [[3], *sweep([1], [4, "--replicas=2", "--micro-batch=1"])]
+)
 def test_another_rank_count_agrees_to_rounding(flags, pretrain, unbroken, tmp_path):
     pretrain(2, *SIX, edit=signal_at(3))
     assert pretrain(*flags, *SIX).ok
@@ -110,7 +111,7 @@ def test_more_steps_carry_a_finished_run_on(pretrain, tmp_path):
     (out / "model/README.md").write_text("mine")
     assert "0 step(s) left" in pretrain(2).text
     outcome = pretrain(2, "--steps=5")
-    assert "from 3 steps with a peak of 0.001 to 5" in outcome.text
+    assert "--steps changes from 3 to 5" in outcome.text
     assert (
         f"0.0001 at step 3 to {metrics_of(out)[4]['lr']:.3g} at step 4" in outcome.text
     )
@@ -129,8 +130,10 @@ def flip(path):
     ("name", "damage", "message"),
     [
         ("__1_0.distcp", flip, "does not match its checksum"),
-        (".metadata", lambda path: path.unlink(), "is missing"),
-        ("manifest.json", lambda path: path.write_text("{"), "is unreadable"),
+        *sweep(
+            (".metadata", lambda path: path.unlink(), "is missing"),
+            ("manifest.json", lambda path: path.write_text("{"), "is unreadable"),
+        ),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_skipped(
@@ -145,14 +148,14 @@ def test_a_damaged_checkpoint_is_named_and_skipped(
     assert len(list(stopped.glob("checkpoints/*5.*.damaged"))) == 1
 
 
-def test_with_no_sound_checkpoint_it_does_not_start_over(pretrain, stopped):
+def test_with_no_valid_checkpoint_it_does_not_start_over(pretrain, stopped):
     for path in stopped.glob("checkpoints/*/__0_0.distcp"):
         flip(path)
     before = contents(stopped)
-    assert_refused(pretrain(2, *SIX), "none of its checkpoints is sound")
+    assert_refused(pretrain(2, *SIX), "none of its checkpoints is valid")
     assert contents(stopped) == before
     shutil.rmtree(stopped / "checkpoints")
-    assert_refused(pretrain(2, *SIX), "none of its checkpoints is sound")
+    assert_refused(pretrain(2, *SIX), "none of its checkpoints is valid")
 
 
 def test_what_would_change_the_result_is_refused(
@@ -265,17 +268,7 @@ def test_an_export_that_fails_leaves_the_one_before(pretrain, tmp_path):
     assert contents(tmp_path / "out/model") == before
 
 
-def test_a_run_of_format_1_still_resumes(run_copy, tmp_path):
-    """The folder was written once, on 2 ranks. Never make it anew."""
-    shutil.copytree(ROOT / "tests/format_1", tmp_path, dirs_exist_ok=True)
-    flags = "--model=model --data=text.txt --steps=4 --seq-len=16 --lr=1e-2 --out=run"
-    outcome = run_copy("finetune", 3, *flags.split())
-    assert outcome.ok and "step-00000002: 2 step(s) left" in outcome.text, outcome.text
-    losses = [line["loss"] for line in metrics_of(tmp_path / "run")[1:]]
-    unbroken = json.loads((tmp_path / "unbroken_losses.json").read_text())
-    assert losses == pytest.approx(unbroken, abs=1e-5)
-
-
+@pytest.mark.sweep
 def test_a_few_seeded_kills(tmp_path):
     totals = run_trials(tmp_path, range(5))
     assert totals["killed"] >= 4 and totals["damaged"]

@@ -32,16 +32,47 @@ def test_a_copy_has_a_header_and_needs_nothing_of_ours(recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("minimal_training", 200), ("pretrain", 300), ("finetune", 300)]
+    ("name", "most", "folders"),
+    [
+        ("minimal_training", 200, ""),
+        ("train_your_model", 250, "kit run"),
+        ("pretrain", 300, "kit run text hf"),
+        ("finetune", 300, "kit run text hf"),
+    ],
 )
-def test_pipelines_stay_short_and_their_kit_is_verbatim(name, most):
-    (_, script), *kit = standalone_files(find_recipe(name)).items()
+def test_pipelines_stay_short_and_their_kit_is_verbatim(name, most, folders):
+    (_, script), *others = standalone_files(find_recipe(name)).items()
+    kit = [(path, text) for path, text in others if path.startswith("kit/")]
     assert len(script.splitlines()) <= most
-    assert bool(kit) == ("kit" in script) == (name != "minimal_training")
+    assert {path.split("/")[-2] for path, _ in kit} == set(folders.split())
+    assert bool(kit) == ("kit" in script)
     assert all(text == (KIT.parent / path).read_text() for path, text in kit)
     assert any("\nimport transformers" in text for _, text in kit) == (
         name == "finetune"
     )
+
+
+@pytest.mark.parametrize("name", ["train_your_model", "pretrain", "finetune"])
+def test_a_pipelines_readme_names_only_what_its_copy_has(name, tmp_path):
+    script = copy_recipe(find_recipe(name), tmp_path).read_text()
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.py"))
+    for word in re.findall(r"`(\S+)`", (tmp_path / "README.md").read_text()):
+        is_flag = word == "--help" or (word[0] == "-" and f'{word[2:]}"' in code)
+        assert is_flag or (tmp_path / word).exists() or f"def {word}(" in script, word
+    assert f"{name}.py" in (tmp_path / "train.sbatch").read_text()
+
+
+def test_a_users_readme_and_cluster_scripts_are_never_replaced(tmp_path):
+    for name in ("README.md", "train.sbatch"):
+        (tmp_path / name).write_text("mine")
+    for force in (False, True):
+        copy_recipe(find_recipe("pretrain"), tmp_path, force)
+    assert {(tmp_path / n).read_text() for n in ("README.md", "train.sbatch")} == {
+        "mine"
+    }
+    assert (tmp_path / "README-pretrain.md").exists() and (
+        tmp_path / "node.sh"
+    ).exists()
 
 
 def test_names_of_recipes_are_unique_and_unnumbered():

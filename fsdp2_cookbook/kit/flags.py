@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -90,18 +91,23 @@ class SettingsParser(argparse.ArgumentParser):
                 self.error("give either --steps or --epochs, not both")
             settings.epochs = None if "--steps" in names else settings.epochs
             self.parse_args(words, settings)
+        for name in ("tensorboard", "wandb", "mlflow"):  # before a large model loads
+            if getattr(settings, name) and not find_spec(name):
+                self.error(f"--{name} needs its package. Run: pip install {name}")
         if settings.export_step and not settings.out:
             self.error("--export-step needs the run's --out")
         return settings
 
     def flags_in(self, path: Path) -> list[str]:
         try:
-            items = dict(YAML(typ="safe").load(path.read_bytes()) or {}).items()
+            values = dict(YAML(typ="safe").load(path.read_bytes()) or {})
         except (OSError, YAMLError, ValueError, TypeError) as error:
             self.error(f"{path} is not a YAML file of `flag: value`: {in_brief(error)}")
-        words = []
-        for key, value in items:
-            name = str(key).lstrip("-").replace("_", "-")
+        words, names = [], [str(key).strip("-").replace("_", "-") for key in values]
+        for name, value in zip(names, values.values(), strict=True):
+            if name == "config" or names.count(name) > 1 or isinstance(value, dict):
+                rule = "needs one plain value for each flag, and no --config"
+                self.error(f"{path} {rule}: see {name}")
             if isinstance(value, bool):
                 words.append(f"--{name}" if value else f"--no-{name}")
             elif isinstance(value, list):

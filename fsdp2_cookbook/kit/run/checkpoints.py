@@ -55,13 +55,15 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         if error is None:
             self.save(self.step)
             self.finish_saving()
             self.state.host_copies.clear()
         elif isinstance(error, UserError):  # such as a loss that is not finite
             self.wait_for_writer()
+        with long_wait():  # a tracker may upload
+            self.run.at_end.__exit__(kind, error, trace)
 
     def resume(self, steps: int | None = None) -> int:
         """Load the newest valid checkpoint, if any. Return the steps that are done."""

@@ -5,7 +5,7 @@ import itertools
 import json
 import platform
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Run:
         self.settings, self.device = settings or {}, device
         self.fixed: dict[str, object] = {}
         self.problem: str | None = None  # met by this rank; all stop after the step
+        self.at_end = ExitStack()  # closed when the training loop ends or is stopped
         self.require_unchanged(fixed)
 
     def require_unchanged(self, facts: dict[str, object]) -> None:

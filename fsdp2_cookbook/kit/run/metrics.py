@@ -94,7 +94,7 @@ class Metrics:
             with self.path.open("a") as file:
                 print(json.dumps(line, default=str), file=file)
             numbers = {k: v for k, v in line.items() if isinstance(v, int | float)}
-            for log, _ in self.trackers:
+            for log in self.trackers:
                 log(numbers)
         except Exception as error:  # a tracker raises its own kinds
             self.run.problem = f"could not log to {self.path}: {in_brief(error)}"
@@ -103,8 +103,6 @@ class Metrics:
         on_some_ranks(dist.get_rank() == 0, self.draw)
 
     def draw(self) -> None:
-        for _, close in self.trackers:
-            close()
         curves: dict[str, dict[int, float]] = {"loss": {}, "eval_loss": {}}
         for line, _ in logged_lines(self.run.out):
             if "eval_loss" in line or line["step"] % (self.steps // 4000 + 1) == 0:

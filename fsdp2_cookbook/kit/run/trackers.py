@@ -6,20 +6,21 @@ from typing import Any
 from ..errors import UserError, in_brief
 from .folder import Run
 
-Tracker = tuple[Callable[[dict[str, Any]], object], Callable[[], object]]  # log, close
+Tracker = Callable[[dict[str, Any]], object]  # logs a line of numbers
 
 
 def tensorboard_tracker(run: Run, first_step: int) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     board = SummaryWriter(str(run.out / "tensorboard"), purge_step=first_step)
+    run.at_end.enter_context(board)
 
     def log(line: dict[str, Any]) -> None:
         for name in line.keys() - {"step"}:
             board.add_scalar(name, line[name], line["step"])
         board.flush()
 
-    return log, board.close
+    return log
 
 
 def wandb_tracker(run: Run, first_step: int) -> Tracker:
@@ -28,7 +29,7 @@ def wandb_tracker(run: Run, first_step: int) -> Tracker:
     names: Any = {"id": run.id, "name": run.out.name, "dir": run.out}
     session = wandb.init(**names, config=run.settings, resume="allow")
     session.define_metric("*", step_metric="step")  # its own counter cannot go back
-    return session.log, session.finish
+    return run.at_end.enter_context(session).log
 
 
 def mlflow_tracker(run: Run, first_step: int) -> Tracker:
@@ -36,9 +37,10 @@ def mlflow_tracker(run: Run, first_step: int) -> Tracker:
 
     found = mlflow.search_runs(None, f"tags.run = '{run.id}'", output_format="list")
     earlier = found[0].info.run_id if found else None
-    mlflow.start_run(earlier, run_name=run.out.name, tags={"run": run.id})
+    names: Any = {"run_name": run.out.name, "tags": {"run": run.id}}
+    run.at_end.enter_context(mlflow.start_run(earlier, **names))
     mlflow.log_params({} if earlier else run.settings)  # they cannot be changed later
-    return lambda line: mlflow.log_metrics(line, line["step"], False), mlflow.end_run
+    return lambda line: mlflow.log_metrics(line, line["step"], synchronous=False)
 
 
 def start_trackers(run: Run, first_step: int) -> list[Tracker]:

@@ -17,6 +17,8 @@ def flops_per_token(model: Any, seq_len: float) -> float:
         depth, routed = getattr(config, "num_hidden_layers", 0), routed_share(config)
     total = 12.0 * depth * width * seq_len  # attention's two products
     for name, module in model.named_modules():
+        if getattr(module, "idle", False):  # such as a vision tower, on text
+            continue
         for weight in module.parameters(recurse=False):
             if weight.ndim > 1 and not isinstance(module, nn.Embedding):
                 used = weight.numel() * (routed if ".experts" in name else 1)
