@@ -13,7 +13,7 @@ from support import signal_at, sweep, weights_in
 
 from fsdp2_cookbook.kit.errors import UserError
 from fsdp2_cookbook.kit.run.publish import publish
-from fsdp2_cookbook.processes.torchrun import kill_tree
+from fsdp2_cookbook.processes.ranks import kill_tree
 
 
 def export(folder, files):
@@ -115,7 +115,7 @@ def test_keep_outlasts_a_resume_and_a_users_checkpoints_stay(pretrain, tmp_path)
     [("python", True), *sweep(("python", False), ("node.sh", True))],
 )
 def test_a_closed_terminal(launcher, nohup, tmp_path):
-    """Under nohup the run goes on. Otherwise it saves, though it can no longer print."""
+    """Under nohup the run goes on. Otherwise it saves, though it cannot print."""
     prepare_job(tmp_path)
     (tmp_path / "pause-1").touch()
     ours, theirs = os.openpty()

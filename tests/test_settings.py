@@ -1,13 +1,22 @@
 """The settings that every job has."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_refused, before_saving, metrics_of, signal_at, weights_in
+from support import (
+    ROOT,
+    assert_refused,
+    before_saving,
+    metrics_of,
+    signal_at,
+    weights_in,
+)
 
+from fsdp2_cookbook.kit.hf.flags import finetune_parser
 from fsdp2_cookbook.kit.run.schedule import learning_rate, steps_of
 from fsdp2_cookbook.kit.text.flags import text_parser
 
@@ -168,3 +177,12 @@ def test_wandb_and_mlflow_offline_with_a_resume(pretrain, tmp_path, monkeypatch)
     files = list(tmp_path.glob(f"out/wandb/offline-run-*/run-{name}.wandb"))
     logged = b"".join(map(Path.read_bytes, files))
     assert len(files) == 2 and all(repr(loss).encode() in logged for loss in losses)
+
+
+def test_the_page_for_trl_users_names_real_flags(monkeypatch):
+    config = f"--config={ROOT / 'source/examples/job.yaml'}"
+    monkeypatch.setattr(sys, "argv", ["finetune.py", config])
+    parser = finetune_parser("")
+    assert parser.settings().lora_rank == 16
+    named = re.findall(r"--[a-z-]+\b", (ROOT / "source/trl_axolotl.md").read_text())
+    assert {flag for flag in named if flag not in parser.format_help()} == set()

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import (
+    ROOT,
     assert_refused,
     assert_same_run,
     before_saving,
@@ -209,3 +210,11 @@ def test_a_resume_that_does_not_fit_is_refused_by_name(towers, tmp_path):
     empty = "Pairs(7,", "Pairs(0,"
     assert_refused(towers(2, edit=[empty]), "the validation set must be a map-style")
     assert json.loads((tmp_path / "out/run.json").read_text())["last_saved_step"] == 1
+
+
+def test_the_guides_functions_learn(run_copy, tmp_path):
+    edits = replacing((ROOT / "source/examples/two_towers.py").read_text())
+    flags = "--steps=40", "--lr=2e-2", "--workers=0", "--out=out"
+    assert (outcome := run_copy(NAME, 2, *flags, edit=edits)).ok, outcome.text
+    first, *_, last = metrics_of(tmp_path / "out")
+    assert last["eval_loss"] < first["eval_loss"] / 2

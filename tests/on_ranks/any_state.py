@@ -44,7 +44,7 @@ class Average:
 
 
 class Stream:
-    """As a stateful loader: its state has no keys until it starts, and differs by rank."""
+    """As a stateful loader: its state is empty at first, and differs by rank."""
 
     def __init__(self):
         self.state = {}

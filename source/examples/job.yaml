@@ -1,0 +1,14 @@
+model: HuggingFaceTB/SmolLM2-135M
+chat-template: chatml
+data: [chats.jsonl]
+seq-len: 2048
+global-batch: 32
+micro-batch: 1
+epochs: 3
+lr: 2e-4
+schedule: linear
+warmup: 0
+lora-rank: 16
+lora-dropout: 0.05
+keep-best: true
+out: run
