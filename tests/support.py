@@ -28,6 +28,22 @@ def sweep(*cases):
     return [pytest.param(*case, marks=pytest.mark.sweep) for case in values]
 
 
+def sampled(cases, sample, name=str):
+    """Parameters of which `make test` runs only those that ``sample`` names."""
+    import pytest
+
+    named = {name(case): case for case in cases}
+    assert not set(sample) - named.keys(), "the sample names a case that is gone"
+    return [
+        pytest.param(case, id=key, marks=[] if key in sample else [pytest.mark.sweep])
+        for key, case in named.items()
+    ]
+
+
+def by_name(item):
+    return item.name
+
+
 def metrics_of(folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]

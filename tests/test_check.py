@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT
-from sweeps import by_name, sampled
+from support import ROOT, by_name, sampled
 
 from fsdp2_cookbook.catalogue.entries import all_entries, find_entry
 from fsdp2_cookbook.check import job, supervisor

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT
-from sweeps import swept
+from support import ROOT, sweep
 
 from fsdp2_cookbook.check.command import check
 from fsdp2_cookbook.kit.errors import UserError
@@ -88,7 +87,7 @@ def test_an_ignored_hangup_stays_ignored(ignored, monkeypatch):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("scale, passes", [("ranks", True), swept("1", False)])
+@pytest.mark.parametrize("scale, passes", [("ranks", True), *sweep(("1", False))])
 def test_the_recipe_is_a_pytest_test(scale, passes, tmp_path):
     script = copy_recipe(find_recipe("test_your_training"), tmp_path)
     script.write_text(script.read_text().replace("loss * ranks", f"loss * {scale}"))

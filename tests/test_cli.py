@@ -3,8 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, metrics_of
-from sweeps import swept
+from support import ROOT, metrics_of, sweep
 
 from fsdp2_cookbook.runner.recipes import all_recipes
 
@@ -57,7 +56,7 @@ def test_copy_never_overwrites_unasked(cookbook, tmp_path):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("way", ["wheel", swept("git")])
+@pytest.mark.parametrize("way", ["wheel", *sweep("git")])
 def test_an_install_works_outside_the_checkout(way, tmp_path, short_text, unless):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]

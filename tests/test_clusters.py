@@ -15,8 +15,7 @@ from clusters import (
     wait_for_step,
     why_no_namespaces,
 )
-from support import ROOT
-from sweeps import swept
+from support import ROOT, sweep
 from torch.distributed.run import get_args_parser
 
 from fsdp2_cookbook.processes.ranks import kill_tree
@@ -30,7 +29,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, swept(signal.SIGUSR1)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, *sweep(signal.SIGUSR1)])
 def test_a_signal_to_the_launcher_leaves_45_seconds_to_save(number, tmp_path):
     prepare_job(tmp_path)
     (tmp_path / "pause-1").touch()

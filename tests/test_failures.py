@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from sweeps import swept
+from support import sweep
 
 from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.processes.torchrun import torchrun
@@ -74,7 +74,7 @@ def test_the_first_real_error_is_the_one_shown(start):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    "hang", [swept("time.sleep(999)"), "[0 for _ in iter(int, 1) if _]"]
+    "hang", [*sweep("time.sleep(999)"), "[0 for _ in iter(int, 1) if _]"]
 )
 def test_a_hang_shows_every_ranks_stack(hang, start):
     status, output = finish(start(ON_RANK_1 + hang, FSDP2_COOKBOOK_TIMEOUT="8"))

@@ -1,7 +1,7 @@
 """Plants a typical mistake in each recipe, and sees its proof fail."""
 
 import pytest
-from sweeps import sampled
+from support import sampled
 
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import standalone_files

@@ -3,11 +3,10 @@
 import nbclient
 import nbformat
 import pytest
-from support import HTML
-from sweeps import swept
+from support import HTML, sweep
 
 
-@pytest.mark.parametrize("name", [swept("first_steps"), "pretrain"])
+@pytest.mark.parametrize("name", [*sweep("first_steps"), "pretrain"])
 def test_a_downloaded_notebook_runs_on_ranks(name, site, tmp_path):
     (path,) = HTML.glob(f"_downloads/*/{name}.ipynb")
     notebook = nbformat.read(path, 4)

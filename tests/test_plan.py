@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plan_accuracy import CASES, compare, plan_of, save_model
-from sweeps import swept
+from support import sweep
 
 from fsdp2_cookbook.cli import build_parser
 from fsdp2_cookbook.kit.errors import UserError
@@ -139,7 +139,7 @@ def test_within_15_percent_of_torchtitans_published_run():
 
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    "case", [CASES[11], CASES[17], *(swept(CASES[n]) for n in (3, 6, 13))], ids=str
+    "case", [CASES[11], CASES[17], *sweep(*[(CASES[n],) for n in (3, 6, 13)])], ids=str
 )
 def test_a_plan_matches_a_real_run(case, tmp_path):
     kind, ranks, flags = case

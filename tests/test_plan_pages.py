@@ -7,8 +7,7 @@ from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
-from support import ROOT
-from sweeps import swept
+from support import ROOT, sweep
 from test_plan import ask, finetune_parser
 
 from fsdp2_cookbook.cli import build_parser
@@ -27,9 +26,9 @@ def rows_on(page):
     "choices, switches",
     [
         ("llama-3-8b 8 4096 1 1", ""),
-        swept("llama-3-70b 512 8192 2 4", "activation-checkpointing"),
-        swept("llama-3.2-1b 1 1024 16 2", "lora"),
-        swept("llama-2-7b 4 2048 1 1", "activation-checkpointing cpu-offload"),
+        *sweep(("llama-3-70b 512 8192 2 4", "activation-checkpointing")),
+        *sweep(("llama-3.2-1b 1 1024 16 2", "lora")),
+        *sweep(("llama-2-7b 4 2048 1 1", "activation-checkpointing cpu-offload")),
         ("llama-3.1-405b 128 32768 1 2", "activation-checkpointing lora cpu-offload"),
     ],
 )

@@ -5,8 +5,7 @@ import re
 import textwrap
 
 import pytest
-from support import ROOT, doctest_pages, metrics_of
-from sweeps import by_name, sampled, swept
+from support import ROOT, by_name, doctest_pages, metrics_of, sampled, sweep
 
 from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.processes.machine import gpu_count
@@ -103,7 +102,7 @@ def test_one_rank_and_uneven_shards(case, run_copy):
 
 
 @pytest.mark.parametrize("way", ["each reads its rows", "rank 0 broadcasts"])
-@pytest.mark.parametrize("kind", ["gpt2", swept("qwen2")])
+@pytest.mark.parametrize("kind", ["gpt2", *sweep("qwen2")])
 def test_loading_tied_weights_onto_uneven_shards(way, kind, run_copy, tmp_path):
     from architectures import save_tiny
 

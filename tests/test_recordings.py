@@ -122,7 +122,7 @@ def test_only_code_changes_the_fingerprint(old, new, reruns, tmp_path):
 
 
 def test_a_change_to_the_kit_alone_makes_nothing_stale(tmp_path):
-    for name in ("fsdp2_cookbook", "recipes", "troubleshooting"):
+    for name in ("fsdp2_cookbook", "recipes", "source/scripts", "troubleshooting"):
         shutil.copytree(RECORDINGS.parent / name, tmp_path / name)
     kit = tmp_path / "fsdp2_cookbook/kit/ranks.py"
     kit.write_text(kit.read_text().replace("flush=True", "flush=bool(1)"))

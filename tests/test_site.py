@@ -8,8 +8,7 @@ import zipfile
 import nbformat
 import pytest
 from shown import recording_for
-from support import ROOT, built_pages
-from sweeps import by_name, sampled, swept
+from support import ROOT, built_pages, by_name, sampled, sweep
 
 from fsdp2_cookbook.runner.recipes import all_recipes, find_recipe
 from fsdp2_cookbook.runner.standalone import standalone_files
@@ -79,7 +78,7 @@ def test_fsdp1_and_fsdp2_stand_side_by_side(page):
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
 
 
-@pytest.mark.parametrize("one_in", [10, swept(1)])
+@pytest.mark.parametrize("one_in", [10, *sweep(1)])
 def test_pages_fit_a_phone(one_in, page):
     """Every page that is written by hand, and some or all of those that are not."""
     generated = [p for p in built_pages() if re.match("recipes/|troubleshooting/", p)]
