@@ -5,11 +5,11 @@ from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import Any
 
-from ..errors import UserError, explaining
+from ..errors import UserError
 from ..text.forms import Chat
 from ..text.text_files import is_unicode
 from ..text.tokens import CONTEXT, NAMES_AS_TEXT
-from .marks import left_out, marked_messages, places_of_marks
+from .marks import left_out, locate
 from .rendering import Renderer
 from .replies import ReplyFinder, Span
 from .stops import habits_of
@@ -69,21 +69,23 @@ class ChatEncoder:
         def restored(text: str) -> str:  # a template may print the break as an escape
             return text.replace(ascii(BREAK)[1:-1], BREAK) if has_names else text
 
-        def render(messages: list[Any], prompt: bool) -> str:
+        def render(messages: list[Any], prompt: bool = False) -> str:
             return restored(self.renderer.attempt(messages, chat.options, prompt))
 
-        marked, parts = marked_messages(chat.messages)
-        with explaining(f"{chat.where}: the chat template refuses it"):
-            if has_names:
-                text = restored(self.renderer.render(chat.messages, chat.options))
-            with_marks = restored(self.renderer.render(marked, chat.options))
+        if has_names:
+            text = render(chat.messages)
         if not is_unicode(text):
             raise UserError(f"{chat.where}: holds half of a surrogate pair")
-        places = places_of_marks(with_marks, text)
-        finder = ReplyFinder(text, marked, parts, places, render)
+        located = locate(chat.messages, text, render) if text else None
+        if not located or not (located.has_prompts or self.habits.opening):
+            raise UserError(
+                f"{chat.where}: cannot find the replies, since the chat template "
+                "rewrites their text. Name another with --chat-template."
+            )
+        finder = ReplyFinder(text, located, render)
         spans = finder.spans(self.habits, self.tokenizer.eos_token)
 
-        omitted = dict.fromkeys(left_out(parts, places, text) + self.unused(chat, text))
+        omitted = dict.fromkeys(left_out(located, text) + self.unused(chat, text))
         warnings = [
             f"the chat template left out {x} from {{}} record(s)" for x in omitted
         ]

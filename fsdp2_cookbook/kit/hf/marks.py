@@ -6,8 +6,8 @@ are digits, which survive trimming, JSON escapes and changes of case.
 
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from itertools import accumulate
 from os.path import commonprefix
 
@@ -15,6 +15,7 @@ from ..text.messages import REASONING_FIELDS, Message, reasoning_of
 
 STAMP = "8041739506241"
 MARK = re.compile(STAMP + "([0-9]{8})")
+CALL = "a tool call"
 TAG = re.compile(r"<<[^<>\s]+>>|<[^<>\s=]{1,40}>|\[/?[a-z]?[A-Z][A-Z_]{2,30}\]")
 # Templates look for these in a message, so a mark must not come after or between them.
 CONTROLS = re.compile(r"</?think>|/(no_?)?think")
@@ -33,9 +34,51 @@ class Part:
     text: str  # up to its mark
 
 
-def marked_messages(messages: list[Message]) -> tuple[list[Message], list[Part]]:
-    """A mark's number is the index of its part."""
-    marked, parts = [], []
+@dataclass(frozen=True)
+class Located:
+    messages: list[Message]  # with their marks, each the index of a part
+    parts: list[Part]
+    places: dict[int, list[int]]  # where in the text each mark would be
+    missing: set[int]  # the parts that the template left out
+    has_prompts: bool  # whether the messages before the replies have marks too
+
+
+# A template may react to a mark, as when it skips empty turns or looks a tool's name
+# up. Then fewer parts get one.
+CHOICES: list[Callable[[Part], bool]] = [
+    lambda part: True,
+    lambda part: bool(part.text) and part.kind not in (WHOLE["system"], CALL),
+    lambda part: part.kind == WHOLE["assistant"],
+]
+
+
+def locate(
+    messages: list[Message], text: str, render: Callable[[list[Message]], str]
+) -> Located | None:
+    """None if no choice of marks leaves the rest of the text as it is."""
+    for choice in CHOICES:
+        marked, parts = marked_messages(messages, choice)
+        pieces = MARK.split(render(marked))
+        between, numbers = pieces[::2], map(int, pieces[1::2])
+        if "".join(between) == text:
+            places: dict[int, list[int]] = {}
+            for number, at in zip(numbers, accumulate(map(len, between)), strict=False):
+                places.setdefault(number, []).append(at)
+            missing = {
+                number
+                for number, part in enumerate(parts)
+                if number not in places
+                and (choice(part) or not has_words(text, part.text))
+            }
+            return Located(marked, parts, places, missing, choice is not CHOICES[-1])
+    return None
+
+
+def marked_messages(
+    messages: list[Message], is_chosen: Callable[[Part], bool]
+) -> tuple[list[Message], list[Part]]:
+    marked: list[Message] = []
+    parts: list[Part] = []
 
     def mark(text: str, kind: str) -> str:
         body = text.rstrip()
@@ -43,7 +86,8 @@ def marked_messages(messages: list[Message]) -> tuple[list[Message], list[Part]]
             kind = "reasoning" if control[0] == "</think>" else kind
             body = body[: control.start()].rstrip()
         parts.append(Part(len(marked), kind, body))
-        return f"{body}{STAMP}{len(parts) - 1:08}{text[len(body) :]}"
+        stamp = f"{STAMP}{len(parts) - 1:08}" if is_chosen(parts[-1]) else ""
+        return body + stamp + text[len(body) :]
 
     for message in map(dict, messages):
         role, content = message["role"], message.get("content", "")
@@ -55,44 +99,20 @@ def marked_messages(messages: list[Message]) -> tuple[list[Message], list[Part]]
         if "tool_calls" in message:
             message["tool_calls"] = [dict(call) for call in message["tool_calls"]]
             for call in message["tool_calls"]:
-                name = mark(call["function"]["name"], "a tool call")
+                name = mark(call["function"]["name"], CALL)
                 call["function"] = call["function"] | {"name": name}
         marked.append(message)
     return marked, parts
 
 
-def places_of_marks(marked: str, text: str) -> dict[int, list[int]]:
-    """Where in ``text`` each mark of ``marked`` would be."""
-    pieces = MARK.split(marked)
-    between, numbers = pieces[::2], pieces[1::2]
-    offsets = list(accumulate(map(len, between[:-1])))
-    if (unmarked := "".join(between)) != text:  # the template reacted to a mark
-        offsets = moved(offsets, unmarked, text)
-    places: dict[int, list[int]] = {}
-    for number, offset in zip(numbers, offsets, strict=True):
-        places.setdefault(int(number), []).append(offset)
-    return places
-
-
-def moved(offsets: list[int], old: str, new: str) -> list[int]:
-    """The offsets in ``new`` that match these in ``old``, by a diff of their words."""
-    words = [re.findall(r"\w+|\W", text) for text in (old, new)]
-    old_at, new_at = ([0, *accumulate(map(len, some))] for some in words)
-    blocks = [(0, 0, 0), *SequenceMatcher(None, *words).get_matching_blocks()]
-    starts = [old_at[first] for first, _, _ in blocks]
-    found = []
-    for offset in offsets:
-        a, b, size = blocks[max(bisect_right(starts, offset - 1) - 1, 0)]
-        found.append(min(new_at[b] + offset - old_at[a], new_at[b + size]))
-    return found
-
-
-def left_out(parts: list[Part], places: dict[int, list[int]], text: str) -> list[str]:
+def left_out(located: Located, text: str) -> list[str]:
     """The kinds of part that are missing from ``text``, in whole or in part."""
-    kinds, offsets = [], sorted(offset for some in places.values() for offset in some)
-    for number, part in enumerate(parts):
+    places, kinds = located.places, []
+    offsets = sorted(offset for some in places.values() for offset in some)
+    for number, part in enumerate(located.parts):
+        if number in located.missing and part.text:
+            kinds.append(part.kind)
         if number not in places:
-            kinds += [part.kind] if part.text else []
             continue
         end = places[number][0]
         if not text.endswith(part.text.lstrip(), 0, end):
@@ -116,7 +136,8 @@ def has_words(printed: str, given: str) -> bool:
 
 def matched(expected: str, text: str, at: int = 0) -> int:
     """How much of ``expected`` is in ``text`` at that place, but never half a tag."""
-    length = len(commonprefix([expected, text[at : at + len(expected)]]))  # noqa: RUF071
+    there = text[at : at + len(expected)]
+    length = len(commonprefix([expected, there]))  # noqa: RUF071  (not paths)
     for tag in TAG.finditer(expected) if length < len(expected) else ():
         if tag.start() < length < tag.end():
             return tag.start()

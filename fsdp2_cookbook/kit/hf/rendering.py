@@ -121,13 +121,14 @@ def completed(chat: Chat, no_arguments: Any) -> Chat:
     """With what records leave out and some templates need, such as the ids of calls."""
     messages: list[Message] = []
     unanswered: list[str] = []
+    blank = {"name": "", "arguments": no_arguments}
     for at, given in enumerate(chat.messages):
         message = {"content": ""} | given
         if "tool_calls" in message:
             message["tool_calls"] = [
                 {"id": f"c{at:05}{number:03}", "type": "function"}  # Mistral needs 9
                 | call
-                | {"function": {"arguments": no_arguments} | call["function"]}
+                | {"function": blank | call["function"]}
                 for number, call in enumerate(message["tool_calls"])
             ]
             unanswered = [call["id"] for call in reversed(message["tool_calls"])]

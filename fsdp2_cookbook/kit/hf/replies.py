@@ -5,12 +5,13 @@ prompt is printed for the few messages before the reply, and compared from their
 mark on, so it does not matter that a template prints older turns in another way.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..text.messages import Message, is_reply
-from .marks import MARK, TAG, Part, matched
+from .marks import MARK, TAG, Located, matched
 from .stops import QUESTION, Habits, any_of
 
 
@@ -24,16 +25,13 @@ class Span:
 
 class ReplyFinder:
     def __init__(
-        self,
-        text: str,
-        marked: list[Message],
-        parts: list[Part],
-        places: dict[int, list[int]],
-        render: Callable[[list[Message], bool], str],
+        self, text: str, located: Located, render: Callable[[list[Message], bool], str]
     ) -> None:
         """``render`` takes messages, and whether to add the generation prompt."""
-        self.text, self.messages, self.render = text, marked, render
-        self.parts, self.places = parts, places
+        self.text, self.messages, self.render = text, located.messages, render
+        self.parts, self.places = parts, places = located.parts, located.places
+        printed = {p.turn for n, p in enumerate(parts) if n not in located.missing}
+        self.omitted = {part.turn for part in parts} - printed
         # Each part that is printed, in the order of the text.
         found = sorted(
             (places[n][0], p.turn) for n, p in enumerate(parts) if n in places
@@ -44,14 +42,13 @@ class ReplyFinder:
 
     def spans(self, habits: Habits, end_token: str) -> list[Span]:
         """Those of the replies to learn."""
-        omitted = {part.turn for part in self.parts} - self.last_offsets.keys()
         spans, previous, cursor = [], None, 0
         for turn, message in enumerate(self.messages):
             if message["role"] == "assistant":
                 context = self.context_of(turn, previous)
                 start = self.start_of(context, previous or 0, cursor, habits)
                 span = self.span_of(turn, start, context, habits, end_token)
-                if is_reply(message) and turn not in omitted:
+                if is_reply(message) and turn not in self.omitted:
                     spans.append(span)
                     self.displaced |= self.last_offsets.get(turn, 0) > span.end
                 previous, cursor = turn, span.end
@@ -94,10 +91,9 @@ class ReplyFinder:
         head, best = tag[0] if tag else opening.split()[0], (0, start)
         later = bisect_right(self.offsets, at)
         limit = self.offsets[later] if later < len(self.offsets) else len(self.text)
-        while (at := self.text.find(head, at, limit)) >= 0:
-            if (length := matched(opening, self.text, at)) > best[0]:
-                best = length, at + length
-            at += 1
+        for header in re.compile(re.escape(head)).finditer(self.text, at, limit):
+            if (length := matched(opening, self.text, header.start())) > best[0]:
+                best = length, header.start() + length
         return max(start, best[1])
 
     def span_of(

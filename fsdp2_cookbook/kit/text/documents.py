@@ -43,9 +43,9 @@ def read_documents(
         raise UserError(f"--text-field reads records as text, so it excludes {form}")
     name = plain_name(reading.text_field or "text")
     names = frozenset([name]) if reading.text_field else FIELDS
-    if not reading.dialogues:  # the other forms' names still tell records from prose
-        names = names & {name}.union(*FORMS.values())
-    records = read_records(path, names)
+    decisive = names & {name, "chosen"}.union(*FORMS.values())  # these make a record
+    names = names if reading.dialogues else decisive
+    records = read_records(path, decisive, extras=names)
     if records is None:
         yield PlainText(str(path), in_pieces(line for _, line in numbered_lines(path)))
         return

@@ -167,7 +167,8 @@ def token_ids_of(fields: Fields, where: str, notes: list[str]) -> TokenIds:
     ids = as_list(fields["input_ids"], "input_ids", where)
 
     def column(name: str, default: list[int]) -> list[int]:
-        values = as_list(fields.get(name), name, where) or default
+        is_given = fields.get(name) not in (None, "")
+        values = as_list(fields[name], name, where) if is_given else default
         kinds = (int,) if name in ("input_ids", "labels") else (int, bool)
         if any(type(value) not in kinds for value in values):
             raise UserError(f'{where}: "{name}" must list whole numbers')
