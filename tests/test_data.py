@@ -52,6 +52,7 @@ FORMS = {
     "closed-rows.csv": as_csv([TABLE[0], *((*row, "") for row in TABLE[1:])]),
     "wrapped.json": json.dumps({"tags": [{"a": 1}], "data": OBJECTS, "rows": 2}),
     "wrapped-deep.json": json.dumps({"result": {"items": OBJECTS}}, indent=1),
+    "documents.json": json.dumps({"labels": ["a"], "documents": OBJECTS}),
     "two-arrays.json": "".join(json.dumps([one]) + "\n" for one in OBJECTS),
     "array.json.txt": json.dumps(OBJECTS, indent=2),
     "jq.txt": "\n".join(json.dumps(one, indent=2) for one in OBJECTS),
@@ -158,6 +159,14 @@ def test_other_columns_are_listed_but_not_decoded(name, tmp_path):
         tokens_of(tmp_path / name, text_field="at")
 
 
+def test_a_null_is_skipped_and_counted(tmp_path):
+    table = pyarrow.table({"text": ["a", None, "b"]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    rows, (warning,) = rows_from(tmp_path / "a.parquet")
+    assert rows.tokens.tolist() == [*b"a", 256, *b"b", 256]
+    assert "skipped 1 record(s)" in warning and "row 2" in warning
+
+
 def texts_of(path, content):
     path.write_text(content, encoding="utf-8")
     return [record["text"] for _, record in records.read_records(path, ["text"])]
@@ -203,6 +212,7 @@ def test_what_python_writes_into_a_json_array(tmp_path):
         "| prompt | completion |\n|---|---|\n| a | b |",
         'Records look so:\n{"text": "a"}\nand have one field.',
         "Text\nIt has a title.",
+        "History\t3\nTools\t5",
         "Roses, violets\nred, blue",
     ],
 )
