@@ -77,7 +77,7 @@ class HeadLoss(torch.autograd.Function):
             features = (hidden / divisors).half()
 
         loss = hidden.new_zeros((), dtype=torch.float32)
-        for chunk in chunks_of(len(targets), len(weight)):
+        for chunk in chunks_of(len(targets), *weight.shape):
             logits = F.linear(hidden[chunk], weight, bias)
             if rows is not None:
                 biases = None if bias is None else bias[ids]
@@ -118,6 +118,8 @@ class HeadLoss(torch.autograd.Function):
         return *gradients, None, None
 
 
-def chunks_of(tokens: int, vocabulary: int) -> list[slice]:
-    size = max(FEW_LOGITS // vocabulary, math.ceil(tokens / MOST_CHUNKS), 1)
+def chunks_of(tokens: int, vocabulary: int, width: int) -> list[slice]:
+    # Each chunk reads the whole weight, so it gains little to be far smaller than that.
+    least = max(FEW_LOGITS // vocabulary, math.ceil(width / 8))
+    size = max(least, math.ceil(tokens / MOST_CHUNKS))
     return [slice(start, start + size) for start in range(0, tokens, size)]
