@@ -1,5 +1,9 @@
-"""`make bench`: runs the parts that are named, or all, and writes build/bench.json."""
+"""`make bench`: runs the parts that are named, or all, and writes build/bench.json.
 
+With --publish, those parts also replace their figures in source/benchmarks/.
+"""
+
+import argparse
 import datetime
 import json
 import os
@@ -13,6 +17,7 @@ from statistics import median, quantiles
 from typing import Any
 
 import torch
+from chats import wasted_share
 
 from fsdp2_cookbook.processes.machine import cpu_description, gpu_count, gpu_hardware
 from fsdp2_cookbook.processes.torchrun import torchrun
@@ -32,6 +37,12 @@ TARGETS = {
     "save_pause_vs_sync": 0.50,
     "data_time_100_vs_10_mb": 12.0,
     "data_peak_100_vs_10_mb": 1.20,
+    "tokenise_vs_library": 1.20,
+    "sft_vs_trl_default": 0.60,
+    "sft_vs_trl_best": 0.90,
+    "sft_peak_vs_trl_best": 1.00,
+    "wasted_share_8_ranks": 0.10,
+    "wasted_share_64_ranks": 0.15,
 }
 # Each part gives its contenders' measurements, and for each ratio a value a round.
 Part = tuple[dict[str, Any], dict[str, list[float]]]
@@ -128,43 +139,97 @@ def data(scratch: Path) -> Part:
     return found, {
         "data_time_100_vs_10_mb": divided(large["seconds"], small["seconds"]),
         "data_peak_100_vs_10_mb": divided(large["peak_bytes"], small["peak_bytes"]),
+        "tokenise_vs_library": divided(large["seconds"], large["library_seconds"]),
     }
 
 
-def main(names: list[str]) -> None:
-    parts = {part.__name__: part for part in (steps, loads, saves, data)}
+def sft(scratch: Path) -> Part:
+    found = run("sft.py", scratch)
+    default = [found["steps"][name] for name in ("ours", "TRL's defaults")]
+    best = [found["steps"][name] for name in ("ours, deferred", "TRL's best")]
+    wasted = found["wasted"] = {
+        f"{ranks} ranks, {name}": {"wasted": wasted_share(ranks, name == "packed")}
+        for ranks in (8, 64)
+        for name in ("packed", "--no-packing")
+    }
+    return found, {
+        "sft_vs_trl_default": divided(*(one["seconds"] for one in default)),
+        "sft_vs_trl_best": divided(*(one["seconds"] for one in best)),
+        "sft_peak_vs_trl_best": [best[0]["peak_bytes"] / best[1]["peak_bytes"]],
+        "wasted_share_8_ranks": wasted["8 ranks, packed"]["wasted"],
+        "wasted_share_64_ranks": wasted["64 ranks, packed"]["wasted"],
+    }
+
+
+def comparable(earlier: dict[str, Any], setup: dict[str, Any]) -> bool:
+    """Figures may share a table only if the hardware and the versions were the same."""
+    same_versions = earlier.get("versions", {}).items() <= setup["versions"].items()
+    return earlier.get("hardware") == setup["hardware"] and same_versions
+
+
+def read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def write(report: dict[str, Any], path: Path) -> None:
+    """Keep the file's other parts, where they are comparable."""
+    if comparable(earlier := read(path), report):
+        earlier.setdefault("dates", dict.fromkeys(earlier["measured"], earlier["date"]))
+        keys = "dates", "ratios", "quartiles", "targets", "measured"
+        report = report | {key: earlier[key] | report[key] for key in keys}
+    short = json.loads(
+        json.dumps(report), parse_float=lambda x: float(f"{float(x):.5g}")
+    )
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(short) + "\n")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (steps, loads, saves, data, sft)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument(
+        "--publish", action="store_true", help="update the site's tables"
+    )
+    args = parser.parse_args()
+    names = args.parts or list(parts)
     if unknown := set(names) - parts.keys():
         sys.exit(f"error: {min(unknown)} is none of {', '.join(parts)}")
     hardware = f"{RANKS} CPU ranks over gloo ({cpu_description()})"
     if gpu_count():
         hardware = gpu_hardware(RANKS, torch.cuda.get_device_name())
-    packages = "torch", "transformers", "lightning"
-    measured = {}
-    rounds: dict[str, list[float]] = {}
-    for name in names or parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            measured[name], ratios = parts[name](Path(scratch))
-        rounds |= ratios
+    packages = "torch", "transformers", "lightning", "trl"
     report: dict[str, Any] = {
         "format_version": 1,
         "date": datetime.date.today().isoformat(),
         "hardware": hardware,
         "versions": {name: metadata.version(name) for name in packages},
+    }
+    site = (
+        HERE.parent / "source/benchmarks" / ("gpu.json" if gpu_count() else "cpu.json")
+    )
+    lost = read(site).get("measured", {}).keys() - set(names)
+    if args.publish and lost and not comparable(read(site), report):
+        sys.exit(
+            f"error: {site} is from other hardware or versions. Run all the parts."
+        )
+
+    measured = {}
+    rounds: dict[str, list[float]] = {}
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            measured[name], ratios = parts[name](Path(scratch))
+        rounds |= ratios
+    report |= {
+        "dates": dict.fromkeys(names, report["date"]),
         "ratios": {key: median(values) for key, values in rounds.items()},
         "quartiles": {k: quantiles(v)[::2] for k, v in rounds.items() if len(v) > 1},
         "targets": {key: TARGETS[key] for key in rounds},
         "measured": measured,
     }
-    path = HERE.parent / "build" / "bench.json"
-    path.parent.mkdir(exist_ok=True)
-    earlier = json.loads(path.read_bytes()) if path.exists() else {}
-    if all(earlier.get(key) == report[key] for key in ("date", "hardware", "versions")):
-        for key in ("ratios", "quartiles", "targets", "measured"):  # the other parts
-            report[key] = earlier[key] | report[key]
-    short = json.loads(
-        json.dumps(report), parse_float=lambda x: float(f"{float(x):.5g}")
-    )
-    path.write_text(json.dumps(short) + "\n")
+    write(report, HERE.parent / "build" / "bench.json")
+    if args.publish:
+        write(report, site)
     print(hardware)
     for key, values in rounds.items():
         verdict = "met" if median(values) <= TARGETS[key] else "MISSED"
@@ -172,4 +237,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
