@@ -15,15 +15,19 @@ from fsdp2_cookbook.kit.measures import TensorMemory
 from fsdp2_cookbook.kit.ranks import from_every_rank, on_first_rank, show, start_ranks
 
 MEDIAN, SEQ_LEN = 122, 512  # short enough for two CPU cores; 4% of the chats are cut
-TRIAL_STEPS, DEFAULT_STEPS, STEPS = 3, 6, 12
+TRIAL_STEPS, DEFAULT_STEPS, STEPS = 3, 5, 10
 Setting = dict[str, Any]
 SHAPES: list[Setting] = [
     {"micro_batch": 1},
     *({"micro_batch": size, "sampler": "batch_rebalance"} for size in (1, 2, 4)),
-    *({"micro_batch": size, "padding_free": True} for size in (2, 8)),
+    {"micro_batch": 8, "padding_free": True},
     {"micro_batch": 1, "packing": True, "accumulate": 2},
 ]
-VARIANTS: list[Setting] = [{"reshard": True}, {"optim": "adamw_torch"}]
+VARIANTS: list[Setting] = [
+    {"padding_free": True},
+    {"reshard": True},
+    {"optim": "adamw_torch"},
+]
 DEFERRED: Setting = {"micro_batch": 1, "deferred": True}  # ours against that
 
 device = start_ranks()

@@ -115,3 +115,11 @@ def built_pages():
         name.with_suffix(".html") for name in names if name.suffix in (".md", ".rst")
     }
     return sorted(page.as_posix() for page in pages if (HTML / page).exists())
+
+
+def sweep(*cases):
+    """Parameters that only `make test-all` runs."""
+    import pytest
+
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.sweep) for case in values]

@@ -248,7 +248,7 @@ def test_the_preview_on_the_page_is_real(previewed):
     page = (Path(__file__).parents[1] / "source" / "chats.md").read_text()
     records, command, output = re.findall(r"(?s)```\w+\n(.*?)```", page)[:3]
     words = shlex.split(command.replace("\\\n", ""))
-    flags = dict(zip(words[3::2], words[4::2], strict=True))
+    flags = dict(zip(words[4::2], words[5::2], strict=True))
     Path(flags["--data"]).write_text(records)
     status, printed, errors = previewed(
         int(flags["--preview"]),

@@ -416,6 +416,13 @@ def test_null_records_are_counted():
     )
     _, warnings = shown(tokenizer_with(), {"text": "a"}, *nulls)
     assert warnings == ["skipped 3 record(s) with no text"]
+    _, warnings = shown(tokenizer_with(), {"text": "a"}, replying(None))
+    assert warnings == ["dropped 1 record(s) with no reply from the assistant"]
+
+
+def test_a_completion_may_be_a_list_in_json():
+    record = {"prompt": HELLO[:1], "completion": '[{"a": 1}]'}
+    assert shown(tokenizer_with(), record) == (ASKED + '⟦[{"a": 1}]«<stop>»⟧', [])
 
 
 @pytest.mark.parametrize(

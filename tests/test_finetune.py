@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, save_tiny
+from architectures import ARCHITECTURES, sample, save_tiny
 from safetensors.torch import load_file, save_file
-from support import ON_RANKS, metrics_of
+from support import ON_RANKS, metrics_of, sweep, weights_in
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,7 +42,7 @@ def as_bin(folder):
     (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", sample(ARCHITECTURES, "gpt2", "gemma2", "mixtral"))
 def test_loss_gradients_and_export_are_the_models_own(kind, tmp_path):
     # At 3 ranks, shards are uneven, and one rank has none of Mixtral's 2 experts.
     folder = save_tiny(kind, tmp_path / kind, torch.bfloat16, max_shard_size="20KB")
@@ -54,7 +54,7 @@ def test_loss_gradients_and_export_are_the_models_own(kind, tmp_path):
         assert (SLOWER in text) == ("num_experts_per_tok" in ARCHITECTURES[kind])
 
 
-@pytest.mark.parametrize("scale", [1e-2, 30])
+@pytest.mark.parametrize("scale", [1e-2, *sweep(30)])
 def test_a_soft_cap_is_found_whether_or_not_the_first_logits_reach_it(scale, tmp_path):
     folder = save_tiny("gemma2", tmp_path / "capped", final_logit_softcapping=30.0)
     edit_weights(folder, lambda w: w["model.embed_tokens.weight"].mul_(scale))
@@ -88,7 +88,7 @@ def test_ranks_and_micro_batches_change_nothing(finetune, tiny_llama, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "out/model").eos_token_id == 256
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["gemma2", *sweep("gpt2", "mixtral")])
 def test_bf16_with_a_rank_of_only_padding(kind, finetune, tmp_path):
     folder = save_tiny(kind, tmp_path / kind)
     outcome = finetune(2, folder, "--precision=bf16", "--global-batch=1", "--steps=2")
@@ -119,7 +119,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.parametrize("message", sample(DAMAGE, *list(DAMAGE)[:5]))
 def test_a_bad_checkpoint_stops_every_rank(message, finetune, tiny_llama, tmp_path):
     DAMAGE[message](shutil.copytree(tiny_llama, tmp_path / "model"))
     outcome = finetune(2, "model")
@@ -131,7 +131,9 @@ def test_a_bad_checkpoint_stops_every_rank(message, finetune, tiny_llama, tmp_pa
 def test_a_stored_tensor_without_a_place_is_named(finetune, tiny_llama, tmp_path):
     edit_config(shutil.copytree(tiny_llama, tmp_path / "model"), num_hidden_layers=1)
     outcome = finetune(1, "model", "--steps=0")
-    assert outcome.ok and "not exported: model.layers.1." in outcome.text
+    assert outcome.ok and "exported unchanged: model.layers.1." in outcome.text
+    original = load_file(tiny_llama / "model.safetensors")
+    torch.testing.assert_close(weights_in(tmp_path / "out"), original, rtol=0, atol=0)
 
 
 REMOTE_CODE = """

@@ -100,7 +100,7 @@ class SettingsParser(argparse.ArgumentParser):
 
     def flags_in(self, path: Path) -> list[str]:
         try:
-            values = dict(YAML(typ="safe").load(path.read_bytes()) or {})
+            values = {**(YAML(typ="safe").load(path.read_bytes()) or {})}
         except (OSError, YAMLError, ValueError, TypeError) as error:
             self.error(f"{path} is not a YAML file of `flag: value`: {in_brief(error)}")
         words, names = [], [str(key).strip("-").replace("_", "-") for key in values]

@@ -78,9 +78,8 @@ device = start.start_pipeline(args.cpu, args.deterministic)
 mesh = mesh_of(args.replicas, device)
 args.precision = start.choose_precision(args.precision, device)
 check_attention(args.attention, args.precision, device.type)
-adapter = lora.Lora(
-    args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets
-)
+adapting = args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets
+adapter = lora.Lora(*adapting)
 fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
 fixed |= {"--seed": args.seed, "the pipeline": "finetune"}
 run = Run(args.out, fixed, vars(args), device)
@@ -131,7 +130,7 @@ def shard(
 
 
 if adapter.rank:
-    rows = untrained.tokens_to_train(run, model, source, codec, train, args.add_tokens)
+    rows = untrained.tokens_to_train(run, model, source, codec, train, *chat)
     lora.add_lora(model, adapter, source, args.precision == "bf16", rows)
 deferred = args.accumulate == "deferred"
 memory = args.activation_checkpointing == "full", args.compile, args.cpu_offload

@@ -124,10 +124,8 @@ def load_pretrained(
 def report_unused(model: Any, source: Source, keys: Collection[str]) -> None:
     expected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     strays = [key for key in keys if not any(re.search(p, key) for p in expected)]
-    if keys and type(model.config) is not type(source.read_config()):
-        show(
-            f"Loading only the language model. {len(keys):,} other tensors stay as is."
-        )
+    if keys and model.config.model_type != source.read_config().model_type:
+        show("Loading only the language model. The export copies the rest unchanged.")
     elif strays:
         show(f"warning: not in the model, so exported unchanged: {name_some(strays)}")
 

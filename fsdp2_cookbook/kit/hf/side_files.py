@@ -19,6 +19,7 @@ LARGEST_SIDE_FILE = 100_000_000
 WEIGHTS = "safetensors bin pt pth ckpt distcp h5 msgpack ot gguf tflite onnx onnx_data"
 NOT_SIDE_FILES = [f"*.{suffix}" for suffix in WEIGHTS.split()]
 NOT_SIDE_FILES += ["*.index.json", "adapter_config.json", "run.json"]
+NOT_SIDE_FILES += ["*.jsonl", "*.jsonl.*", "*.parquet", "*.arrow"]  # someone's data
 
 
 def side_files(sizes: Mapping[str, int]) -> list[str]:
@@ -62,10 +63,16 @@ def copy_side_files(folder: Path, into: Path, outdated: Collection[str] = ()) ->
         for path in paths
         if path.is_file()
     }
-    for name in side_files(sizes):
-        if name.partition("/")[0] not in outdated and not (into / name).exists():
-            (into / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, into / name)
+    names = [
+        name
+        for name in sorted(side_files(sizes))
+        if name.partition("/")[0] not in outdated and not (into / name).exists()
+    ]
+    for name in names:
+        (into / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, into / name)
+    if names:
+        print(f"Copied {len(names)} side file(s): {in_brief(', '.join(names), 200)}")
 
 
 def generation_settings(folder: Path, config: Any) -> dict[str, Any]:
@@ -80,13 +87,17 @@ def generation_settings(folder: Path, config: Any) -> dict[str, Any]:
     return stored
 
 
+def stops_in(settings: Mapping[str, Any]) -> list[int]:
+    stops = settings.get("eos_token_id")
+    return [stops] if isinstance(stops, int) else stops or []
+
+
 def save_generation_config(
     folder: Path, config: Any, stops: Iterable[int], into: Path
 ) -> None:
     """As JSON, since GenerationConfig refuses to save some settings that it loads."""
     settings = generation_settings(folder, config)
-    old = settings.get("eos_token_id")
-    known = [old] if isinstance(old, int) else old or []
+    known = stops_in(settings)
     if new := [token for token in dict.fromkeys(stops) if token not in known]:
         settings["eos_token_id"] = known + new
         settings.pop("_from_model_config", None)  # or config.json would take its place

@@ -12,6 +12,7 @@ from ..run.folder import Run
 from ..text.batches import Rows
 from ..text.tokens import CONTEXT, Codec
 from .loading import name_some
+from .side_files import generation_settings, stops_in
 from .source import Source
 from .vocabulary import sample_of, stored_token_tensors
 
@@ -73,11 +74,12 @@ def tokens_to_train(
     source: Source,
     codec: Codec,
     train: Rows,
-    named: Sequence[str],
+    chat_template: str | None,
+    add_tokens: Sequence[str],
 ) -> list[int]:
     """New tokens, those that ``--add-tokens`` names, and untrained ones in the data."""
     tokenizer = source.read_tokenizer()
-    tokens = {*source.added_tokens, *tokenizer.convert_tokens_to_ids(list(named))}
+    tokens = {*source.added_tokens, *tokenizer.convert_tokens_to_ids(list(add_tokens))}
     if source.extra_rows:  # PEFT resizes the base with other values, so replace all
         size = model.config.get_text_config().vocab_size
         tokens.update(range(size - source.extra_rows, size))
@@ -85,6 +87,9 @@ def tokens_to_train(
         tokens.update(run.earlier["fixed"].setdefault(TOKENS, []))
     else:
         tokens |= on_first_rank(lambda: untrained_tokens(model, source, codec, train))
+        if chat_template:  # the model never stopped at these, whatever their rows hold
+            settings = generation_settings(source.folder, source.read_config())
+            tokens |= set(codec.stops) - {codec.end, *stops_in(settings)}
     run.require_unchanged({TOKENS: sorted(tokens)})
     if tokens:
         names = name_some(list(map(str, tokenizer.convert_ids_to_tokens(list(tokens)))))

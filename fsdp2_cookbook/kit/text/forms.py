@@ -110,7 +110,7 @@ def pair_of(fields: Fields, where: str, notes: list[str]) -> Pair:
 
 def side_of(fields: Fields, name: str, role: str, where: str) -> list[Message]:
     value = fields[name]
-    if isinstance(value, str) and not value.startswith('[{"'):
+    if isinstance(value, str) and not (value[:1] == "[" and '"role"' in value):
         value = [{"role": role, "content": value}]
     return messages_of(value, name, where)
 

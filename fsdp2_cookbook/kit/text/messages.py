@@ -42,6 +42,7 @@ def message_of(given: dict[str, Any], where: str) -> Message:
     """Fields that are not known here, such as ``name``, go to the template as given."""
     message = {k: v for k, v in given.items() if plain_name(k) not in MESSAGE_FIELDS}
     message |= fields_of(given, MESSAGE_FIELDS, where)
+    names_content = "content" in message or "value" in message
     message = {key: value for key, value in message.items() if value is not None}
     role = message.pop("role", message.pop("from", ""))
     role = plain_name(as_string(role, "role", where))
@@ -59,6 +60,8 @@ def message_of(given: dict[str, Any], where: str) -> Message:
         message["content"] = as_string(content, "content", where)
     if calls := [call_of(c, where) for c in as_objects(calls, "tool_calls", where)]:
         message["tool_calls"] = calls
+    elif names_content:  # a null with no calls beside it is an empty message
+        message.setdefault("content", "")
     for field in message.keys() & REASONING_FIELDS:
         as_string(message[field], field, where)
     for field in message.keys() & {*MEDIA, "images"}:
