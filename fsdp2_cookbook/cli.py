@@ -35,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     copier = commands.add_parser(
         "copy",
         help="write a recipe that needs nothing from this package",
-        description="Write DIR/NAME.py, and DIR/kit/ for pretrain and finetune.",
+        description="Write DIR/NAME.py, and for a pipeline the files that it uses.",
     )
     copier.add_argument(
         "name", metavar="NAME", help="a name from `fsdp2-cookbook list`"

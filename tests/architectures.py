@@ -4,7 +4,6 @@ import copy
 
 import torch
 import transformers
-from support import sweep
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 259  # a byte each and three more; no rank count up to 6 divides it
@@ -69,11 +68,6 @@ MULTIMODAL = {
     "qwen3_5": (HYBRID, QWEN_VIT),
     "qwen3_5_moe": (HYBRID | QWEN_EXPERTS, QWEN_VIT),
 }
-
-
-def sample(cases, *always):
-    """All the cases as parameters, of which `make test` runs only ``always``."""
-    return [*always, *sweep(*(case for case in cases if case not in always))]
 
 
 def byte_tokenizer():

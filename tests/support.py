@@ -1,4 +1,4 @@
-"""Helpers that tests and the scripts in on_ranks/ share. Only `sweep` needs pytest."""
+"""Helpers that tests and the scripts in on_ranks/ share. Only sweeps need pytest."""
 
 import json
 import re
@@ -115,11 +115,3 @@ def built_pages():
         name.with_suffix(".html") for name in names if name.suffix in (".md", ".rst")
     }
     return sorted(page.as_posix() for page in pages if (HTML / page).exists())
-
-
-def sweep(*cases):
-    """Parameters that only `make test-all` runs."""
-    import pytest
-
-    values = (case if isinstance(case, tuple) else (case,) for case in cases)
-    return [pytest.param(*case, marks=pytest.mark.sweep) for case in values]

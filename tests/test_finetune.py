@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, sample, save_tiny
+from architectures import ARCHITECTURES, save_tiny
 from safetensors.torch import load_file, save_file
-from support import ON_RANKS, metrics_of, sweep, weights_in
+from support import ON_RANKS, metrics_of, sampled, sweep, weights_in
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,7 +42,7 @@ def as_bin(folder):
     (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("kind", sample(ARCHITECTURES, "gpt2", "gemma2", "mixtral"))
+@pytest.mark.parametrize("kind", sampled(ARCHITECTURES, ["gpt2", "gemma2", "mixtral"]))
 def test_loss_gradients_and_export_are_the_models_own(kind, tmp_path):
     # At 3 ranks, shards are uneven, and one rank has none of Mixtral's 2 experts.
     folder = save_tiny(kind, tmp_path / kind, torch.bfloat16, max_shard_size="20KB")
@@ -119,7 +119,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("message", sample(DAMAGE, *list(DAMAGE)[:5]))
+@pytest.mark.parametrize("message", sampled(DAMAGE, list(DAMAGE)[:5]))
 def test_a_bad_checkpoint_stops_every_rank(message, finetune, tiny_llama, tmp_path):
     DAMAGE[message](shutil.copytree(tiny_llama, tmp_path / "model"))
     outcome = finetune(2, "model")

@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 import transformers
-from architectures import MULTIMODAL, sample, save_multimodal
+from architectures import MULTIMODAL, save_multimodal
 from peft import PeftModel
 from safetensors.torch import load_file
-from support import assert_same_run, metrics_of, signal_at, sweep, weights_in
+from support import assert_same_run, metrics_of, sampled, signal_at, sweep, weights_in
 
 from fsdp2_cookbook.kit.hf.source import Source, auto_class_of, build_on_meta
 
@@ -31,7 +31,7 @@ def as_named(folder):
     return model
 
 
-@pytest.mark.parametrize("kind", sample(MULTIMODAL, "gemma3", "llama4"))
+@pytest.mark.parametrize("kind", sampled(MULTIMODAL, ["gemma3", "llama4"]))
 def test_the_export_is_whole_and_only_text_weights_move(kind, finetune, tmp_path):
     base = save_multimodal(kind, tmp_path / kind)
     outcome = finetune(2, base, *HARD_MODE.split(), "--steps=2", "--lr=1e-3")
@@ -48,7 +48,7 @@ def test_the_export_is_whole_and_only_text_weights_move(kind, finetune, tmp_path
     assert (tmp_path / "out/model/preprocessor_config.json").read_text()
 
 
-@pytest.mark.parametrize("kind", sample(MULTIMODAL, "mistral3"))
+@pytest.mark.parametrize("kind", sampled(MULTIMODAL, ["mistral3"]))
 def test_lora_leaves_towers_alone_and_merges_exactly(kind, finetune, tmp_path):
     base, out = save_multimodal(kind, tmp_path / kind), tmp_path / "out"
     added = "--add-tokens", "<a>", "<b>", "<c>", "<d>"

@@ -16,6 +16,8 @@ jobs:
     timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # a sweep runs the released lessons from the history
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -41,6 +41,5 @@ class DiffusionTransformer(nn.Module):
         for time in torch.linspace(1, 1 / 30, 30, device=device):
             images -= self(images, time.expand(50), labels) / 30
         grid = F.pad(images.clamp(-1, 1), [1] * 4, value=-1).view(5, 10, 10, 10)
-        return F.interpolate(-grid.transpose(1, 2).reshape(1, 1, 50, 100), None, 10)[
-            0, 0
-        ]
+        picture = -grid.transpose(1, 2).reshape(1, 1, 50, 100)
+        return F.interpolate(picture, scale_factor=10)[0, 0]

@@ -16,5 +16,9 @@ def list_recipes() -> None:
 def copy(name: str, folder: Path, force: bool) -> None:
     recipe = find_recipe(name)
     script = copy_recipe(recipe, folder.expanduser(), force)
-    beside = " and kit/ beside it" if recipe.has_kit_folder else ""
+    beside = (
+        ", and beside it kit/, a README and cluster scripts"
+        if recipe.has_kit_folder
+        else ""
+    )
     print(f"Wrote {script}{beside}")

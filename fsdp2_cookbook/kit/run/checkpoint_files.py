@@ -44,12 +44,10 @@ def remove_checkpoint(run: Run, step: int) -> None:
     with suppress(*UNREADABLE):
         manifest = read_versioned(folder / "manifest.json")
         ours = {*manifest["sha256"], "manifest.json", ".DS_Store"}
-        same_run = (manifest["step"], manifest["fingerprint"]) == (
-            step,
-            run.fingerprint,
-        )
+        same_run = manifest["fingerprint"] == run.fingerprint
+        renamed = manifest["step"] != step
         untouched = all(path.name in ours for path in folder.iterdir())
-        if same_run and untouched and not folder.is_symlink():
+        if same_run and untouched and not renamed and not folder.is_symlink():
             shutil.rmtree(folder.rename(partial_folder(run, step)))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..errors import UserError, in_brief
-from ..ranks import on_some_ranks, wait_for_ranks
+from ..ranks import from_every_rank, on_some_ranks, wait_for_ranks
 from .publish import publish, staging_folder
 from .shards import my_part, row_placements
 
@@ -57,6 +57,8 @@ def pieces_on_first_rank(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh.mesh
         owners = mesh.view(-1, mesh.size(-1))[0].tolist()  # the first replica
+        if mesh.numel() < dist.get_world_size():  # other slices of the mesh hold copies
+            owners = from_every_rank(owners)[0]
         each = math.ceil(len(tensor) / len(owners)) * tensor.shape[1:].numel()
     mine = my_part(tensor)[0].detach().flatten()
     for place, owner in enumerate(owners):

@@ -23,14 +23,10 @@ def open_datasets(build: Callable[[], Any], seed: int) -> tuple[Any, Any]:
     seed_everything(seed)
     pair: Any = on_some_ranks(True, build)
     for name, one in zip(("training", "validation"), pair, strict=True):
-        if (
-            isinstance(one, IterableDataset)
-            or not isinstance(one, Sized)
-            or not len(one)
-        ):
-            raise UserError(
-                f"the {name} set must be a map-style Dataset, and not empty"
-            )
+        map_style = isinstance(one, Sized) and not isinstance(one, IterableDataset)
+        if not map_style or not len(one):
+            wanted = "a map-style Dataset, and not empty"
+            raise UserError(f"the {name} set must be {wanted}")
     return pair
 
 

@@ -64,15 +64,14 @@ class Metrics:
         line = {"step": step}
         # In fp16 an overflow is routine: the scaler skips the step and backs off.
         scaled = self.run.settings.get("precision") == "fp16"
+        vital = {"loss", "eval_loss"} if scaled else {"loss", "eval_loss", "grad_norm"}
         for name, value in values.items():
             value = value.full_tensor() if hasattr(value, "full_tensor") else value
             line[name] = value = value.tolist() if hasattr(value, "tolist") else value
             if value is None:
                 del line[name]
             elif isinstance(value, float) and not math.isfinite(value):
-                if name in ("loss", "eval_loss") or (
-                    name == "grad_norm" and not scaled
-                ):
+                if name in vital:
                     raise UserError(divergence(step, name, value))
                 line[name] = None
         if step:
@@ -82,13 +81,10 @@ class Metrics:
 
     def write(self, line: dict[str, Any]) -> None:
         before, self.last = self.last, {}
-        if abs(line.get("lr", 0) - before.get("lr", math.nan)) > 0.2 * before.get(
-            "lr", 0
-        ):
-            old, new = (
-                f"{one['lr']:.3g} at step {one['step']}" for one in (before, line)
-            )
-            show(f"the learning rate goes from {old} to {new}")
+        old, new = before.get("lr", math.nan), line.get("lr", math.nan)
+        if abs(new - old) > 0.2 * old:
+            start = f"the learning rate goes from {old:.3g} at step {before['step']}"
+            show(f"{start} to {new:.3g} at step {line['step']}")
         self.progress.update(line)
         try:
             with self.path.open("a") as file:

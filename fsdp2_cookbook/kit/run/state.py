@@ -18,10 +18,10 @@ from ..ranks import show
 
 
 def holds_shards(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(
-            map(holds_shards, value.values() if isinstance(value, dict) else value)
-        )
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(holds_shards, value))
     return isinstance(value, DTensor)
 
 
@@ -58,11 +58,10 @@ class TrainingState:
     def state_of(self, name: str) -> Any:
         part = self.parts[name]
         if isinstance(part, nn.Module):
-            kept = {key for key, _ in (*part.named_parameters(), *part.named_buffers())}
-            if self.frozen_in_source:
-                kept -= {
-                    key for key, w in part.named_parameters() if not w.requires_grad
-                }
+            kept = {key for key, _ in part.named_buffers()}
+            for key, weight in part.named_parameters():
+                if weight.requires_grad or not self.frozen_in_source:
+                    kept.add(key)
             items = part.state_dict().items()  # this has a tied weight more than once
             return {k: v for k, v in items if k in kept or k.endswith("_extra_state")}
         if isinstance(part, Optimizer):
@@ -99,9 +98,8 @@ class TrainingState:
     def load(self, folder: Path, group: Any) -> None:
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         owners = {key.rpartition(".")[0] for key in stored}
-        for name in sorted(
-            {key.partition(".")[0] for key in stored} - {"step", *self.parts}
-        ):
+        stored_names = {key.partition(".")[0] for key in stored}
+        for name in sorted(stored_names - {"step", *self.parts}):
             show(f"warning: {folder} holds {name!r}, which this run does not load")
         for name, optimizer in self.optimizers.items():  # a step allocates its state
             for weight in weights_of(optimizer):
@@ -146,10 +144,9 @@ def restore(name: str, part: Any, loaded: Any, by_rank: bool) -> None:
     if by_rank:
         first, *others = [pickle.loads(one) for one in loaded["ranks"].values()]
         if any(repr(other) != repr(first) for other in others):
-            cause = (
-                f"{name!r} was saved with another state on each of {len(others) + 1}"
-            )
-            raise UserError(f"{cause} ranks, so it resumes only on that many")
+            cause = f"{name!r} was saved with another state on each of"
+            ranks = len(loaded["ranks"])
+            raise UserError(f"{cause} {ranks} ranks, so it resumes only on that many")
         loaded = first
     if isinstance(part, Optimizer):
         moved = pickle.loads(loaded["options"]) if "options" in loaded else []
