@@ -94,7 +94,7 @@ def dataset_of(rows: Rows, sampler: str) -> datasets.Dataset:
     if sampler == "batch_rebalance":  # undo its shuffle, so that steps keep their chats
         shuffle = torch.randperm(len(rows), generator=torch.Generator().manual_seed(42))
         order = shuffle.argsort().numpy()
-    chats = [rows.window(row).astype(np.int64) for row in order]
+    chats = [rows.window(row).astype(np.int64) for row in order.tolist()]
     labels = [np.where(chat < CONTEXT, chat, MASKED) for chat in chats]
     inputs = [chat % CONTEXT for chat in chats]
     return datasets.Dataset.from_dict({"input_ids": inputs, "labels": labels})

@@ -125,7 +125,8 @@ def shard(
         if hasattr(block, "set_reduce_scatter_unused_params"):  # not in torch 2.11
             block.set_reduce_scatter_unused_params(True)  # an expert may get no token
     for tower in towers.towers_of(model):  # frozen, and text never gathers it
-        fully_shard(tower, **options | {"mp_policy": MixedPrecisionPolicy(dtype)})
+        frozen: Any = options | {"mp_policy": MixedPrecisionPolicy(dtype)}
+        fully_shard(tower, **frozen)
     fully_shard(model, reshard_after_forward=False, **options)
 
 

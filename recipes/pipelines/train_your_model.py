@@ -175,7 +175,7 @@ def run_steps(done: int, steps: int, seed: int) -> None:
         for group in optimizer.param_groups:
             group["lr"] = lr
         loss, norm = train_step(share)
-        values = {"loss": loss.item(), "grad_norm": norm, "lr": lr}
+        values: dict[str, Any] = {"loss": loss.item(), "grad_norm": norm, "lr": lr}
         values["samples_per_s"] = args.global_batch / (time.perf_counter() - started)
         if schedule.is_due(step, args.eval_every, steps):
             values["eval_loss"] = evaluate(model)

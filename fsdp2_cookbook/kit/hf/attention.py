@@ -61,7 +61,8 @@ def record_masks(kind: str, **options: Any) -> Any:
     causal_within = options.get("local_size") or length
     if kind != "sdpa" or options.get("use_vmap"):
         causal_within = 0
-    lengths, masks = [], []
+    lengths: list[int] = []
+    masks: list[Tensor | None] = []
     for start, end in pairwise(starts):
         lengths.append(end - start)
         if end - start <= causal_within:

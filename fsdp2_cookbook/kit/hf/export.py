@@ -60,8 +60,9 @@ def export_pretrained(
     usual = dtype or max(floats, key=lambda t: torch.Size(t.shape).numel()).dtype
 
     layout = {}
-    trained = under_source_names(twin, keys, shapes.__getitem__)
-    for key, tensor in [*trained, *((key, source.stored[key]) for key in keys.unused)]:
+    wanted: dict[str, Any] = dict(under_source_names(twin, keys, shapes.__getitem__))
+    wanted |= {key: source.stored[key] for key in keys.unused}
+    for key, tensor in wanted.items():
         kept = source.stored[key].dtype if key in source.stored and not dtype else usual
         kept = kept if tensor.dtype.is_floating_point else tensor.dtype
         layout[key] = torch.empty(tensor.shape, dtype=kept, device="meta")

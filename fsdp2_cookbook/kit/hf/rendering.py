@@ -123,7 +123,7 @@ def completed(chat: Chat, no_arguments: Any) -> Chat:
     unanswered: list[str] = []
     blank = {"name": "", "arguments": no_arguments}
     for at, given in enumerate(chat.messages):
-        message = {"content": ""} | given
+        message: Message = {"content": ""} | given
         if "tool_calls" in message:
             message["tool_calls"] = [
                 {"id": f"c{at:05}{number:03}", "type": "function"}  # Mistral needs 9

@@ -42,7 +42,7 @@ def in_row_shards(name: str, tensor: Tensor) -> Tensor:
         return tensor
     try:
         copies = [Replicate()] * tensor.device_mesh.ndim
-        whole = tensor.detach().redistribute(placements=copies)
+        whole = tensor.redistribute(placements=copies)
         if not tensor.ndim:
             return whole.to_local()
         return whole.redistribute(placements=row_placements(tensor))

@@ -70,7 +70,7 @@ class Run:
             "last_saved_step": saved_step,
             "fingerprint": self.fingerprint,
             "fixed": self.fixed,
-            "settings": self.settings | {"out": self.out},
+            "settings": {**self.settings, "out": self.out},
             "versions": {"python": platform.python_version(), **versions},
             "hardware": {"device": kind, "name": name, "ranks": ranks},
         }

@@ -61,7 +61,7 @@ class Metrics:
 
     def log(self, step: int, **values: Any) -> None:
         """Leave out what is None. Stop before weights that have diverged are saved."""
-        line = {"step": step}
+        line: dict[str, Any] = {"step": step}
         # In fp16 an overflow is routine: the scaler skips the step and backs off.
         scaled = self.run.settings.get("precision") == "fp16"
         vital = {"loss", "eval_loss"} if scaled else {"loss", "eval_loss", "grad_norm"}
@@ -105,7 +105,7 @@ class Metrics:
                 for name in curves.keys() & line.keys():
                     curves[name][line["step"]] = line[name]
         figure = Figure(figsize=(7.2, 3.8), dpi=200, layout="constrained")
-        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
+        axes: Any = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
         training, validation = (
             (list(one), list(one.values())) for one in curves.values()
         )

@@ -53,6 +53,6 @@ def make_adamw(model: torch.nn.Module, weight_decay: float) -> torch.optim.AdamW
     """Fused, and with no decay on biases and norms."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     matrices = {"params": [w for w in trained if w.ndim > 1]}
-    vectors = {"params": [w for w in trained if w.ndim <= 1], "weight_decay": 0.0}
+    vectors: Any = {"params": [w for w in trained if w.ndim <= 1], "weight_decay": 0.0}
     options: Any = {"betas": (0.9, 0.95), "weight_decay": weight_decay, "fused": True}
     return torch.optim.AdamW([matrices, vectors], **options)

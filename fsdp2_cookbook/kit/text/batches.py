@@ -118,7 +118,8 @@ class Rows:
     ) -> list[MicroBatch]:
         trim = self.trim and self.records > 0
         if trim:  # longest first, so that rows of like length run at the same time
-            rows = np.asarray(rows)[np.argsort(self.lengths(rows), kind="stable")[::-1]]
+            order = np.argsort(self.lengths(rows), kind="stable")[::-1]
+            rows = [rows[at] for at in order]
         share, batches = self.share(rows, rank, ranks), []
         for first in range(0, share.shape[1], size):
             pairs = share[:, first : first + size]
@@ -141,9 +142,8 @@ class Rows:
         filler = np.array([[0, 0], [MASKED, MASKED]])[:, : self.length]
         batches = []
         for packs in balanced_packs(self.lengths(rows), size * self.length, ranks):
-            pairs = [self.inputs_and_targets(rows[at]) for at in packs[rank]] or [
-                filler
-            ]
+            pairs = [self.inputs_and_targets(rows[at]) for at in packs[rank]]
+            pairs = pairs or [filler]
             batch = self.on_device(np.concatenate(pairs, axis=1)[:, None], device)
             lengths = [pair.shape[1] for pair in pairs]
             batch.boundaries.update(boundaries_of(lengths, self.varlen, device))
@@ -229,9 +229,8 @@ def warn_of_padding(
 def idle_share(rows: Rows, global_batch: int, micro_batch: int, ranks: int) -> float:
     """The share of the token slots that packing leaves empty, in some random steps."""
     used = slots = 0
-    for samples in np.random.default_rng(0).integers(
-        len(rows), size=(16, global_batch)
-    ):
+    steps = np.random.default_rng(0).integers(len(rows), size=(16, global_batch))
+    for samples in steps:
         lengths = rows.lengths(samples)
         rounds = balanced_packs(lengths, micro_batch * rows.length, ranks)
         used, slots = used + sum(lengths), slots + token_slots(rounds, lengths)

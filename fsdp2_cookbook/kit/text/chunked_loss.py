@@ -33,7 +33,7 @@ def loss_in_chunks(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
     A head with ``trained_ids`` uses its ``trained_rows`` for those rows of its weight.
     """
     rows, ids = getattr(head, "trained_rows", None), getattr(head, "trained_ids", None)
-    inputs = hidden.flatten(0, -2), head.weight, head.bias, rows
+    inputs: Any = hidden.flatten(0, -2), head.weight, head.bias, rows
     if not torch.is_grad_enabled():  # a Function is not told
         inputs = tuple(None if one is None else one.detach() for one in inputs)
     return HeadLoss.apply(*inputs, ids, targets.flatten())
@@ -62,7 +62,8 @@ class HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         inputs = zip((hidden, weight, bias, rows), ctx.needs_input_grad, strict=False)
         gradients = [
-            torch.zeros_like(one) if needed else None for one, needed in inputs
+            torch.zeros_like(one) if needed and one is not None else None
+            for one, needed in inputs
         ]
         of_hidden, of_weight, of_bias, of_rows = gradients
         if of_bias is not None:
@@ -90,7 +91,7 @@ class HeadLoss(torch.autograd.Function):
             if ctx.scale != 1:
                 of_logits *= ctx.scale
             of_logits = of_logits.to(hidden.dtype)
-            if rows is not None:
+            if rows is not None and ids is not None:
                 of_chosen = of_logits[:, ids]
                 of_logits.index_fill_(1, ids, 0)  # the weight's own rows are not used
                 if of_rows is not None:

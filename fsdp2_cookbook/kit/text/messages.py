@@ -98,7 +98,7 @@ def joined_parts(parts: list[Any], where: str) -> Message:
 
 def call_of(call: dict[str, Any], where: str) -> dict[str, Any]:
     if "function" not in call:
-        beside = {key: call.pop(key) for key in ("id", "type") if key in call}
+        beside: Any = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {"type": "function", **beside, "function": call}
     functions = as_objects(call["function"], "function", where)
     if len(functions) != 1 or not functions[0].get("name"):
