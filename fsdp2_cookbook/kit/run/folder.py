@@ -64,13 +64,13 @@ class Run:
             name = torch.get_device_module(kind).get_device_name(self.device)
         loaded = [one for one in ("torch", "transformers") if one in sys.modules]
         versions = {one: sys.modules[one].__version__ for one in loaded}
-        description = {
+        description: dict[str, Any] = {
             "format_version": RUN_FORMAT,
             "id": self.id,
             "last_saved_step": saved_step,
             "fingerprint": self.fingerprint,
             "fixed": self.fixed,
-            "settings": {**self.settings, "out": self.out},
+            "settings": self.settings | {"out": self.out},
             "versions": {"python": platform.python_version(), **versions},
             "hardware": {"device": kind, "name": name, "ranks": ranks},
         }
