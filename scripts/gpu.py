@@ -49,7 +49,7 @@ RESULTS = ROOT / "source" / "gpu_results.json"
 ON_CPU = "it ran on CPU ranks"
 BUILDING = threading.Lock()  # transformers changes global state while it builds
 # These report a speed, or in the planner's case patch torch, so they run alone.
-ALONE = ("pretrain", "finetune", "plan", "speed")
+ALONE = ("train_your_model", "pretrain", "finetune", "plan", "speed")
 RESUMED = {
     "resume": ("pretrain", ""),
     "resume_offload": ("pretrain", "--precision=fp16 --cpu-offload"),

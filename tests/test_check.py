@@ -209,15 +209,25 @@ def test_a_script_that_needs_something_else_is_told_so(code, message, monkeypatc
     assert status_of(report) == 2 and message in report["error"]["message"]
 
 
-@pytest.mark.parametrize("name", ["minimal_training", "pretrain", "finetune"])
+@pytest.mark.parametrize(
+    "name", ["minimal_training", "train_your_model", "pretrain", "finetune"]
+)
 def test_our_pipelines_are_clean(name, short_text, tiny_llama):
-    flags = ["--steps=7"]
-    if name != "minimal_training":
-        flags += [f"--data={short_text}", "--seq-len=16", "--global-batch=4"]
-        flags += ["--micro-batch=1", "--eval-every=2", "--save-every=2"]
-    flags += {"pretrain": ["--size=100k"], "finetune": [f"--model={tiny_llama}"]}.get(
-        name, []
-    )
+    hardened = [
+        "--global-batch=4",
+        "--micro-batch=1",
+        "--eval-every=2",
+        "--save-every=2",
+    ]
+    on_text = [*hardened, f"--data={short_text}", "--seq-len=16"]
+    flags = ["--steps=7"] + {
+        "minimal_training": [],
+        "train_your_model": hardened,
+        "pretrain": [*on_text, "--size=100k"],
+        "finetune": [*on_text, f"--model={tiny_llama}"],
+    }[name]
     report = check_script(copy_recipe(find_recipe(name), Path()), 3, 5, flags)
     assert status_of(report) == 0, text_of(report)
-    assert {"uninitialised", "identical-shards", "same-batch"} <= {*report["exercised"]}
+    assert {"identical-shards", "same-batch"} <= {*report["exercised"]}
+    built_on_meta = name in ("pretrain", "finetune")
+    assert ("uninitialised" in report["exercised"]) == built_on_meta

@@ -23,17 +23,18 @@ PIPELINES = ["minimal_training", "pretrain", "finetune"]
 def on_meta(tmp_path, tiny_llama, short_text):
     def run(name, edit=("", "")):
         script = copy_recipe(find_recipe(name), tmp_path)
+        assert edit[0] in script.read_text(), "the recipe has changed"
         script.write_text(script.read_text().replace(*edit))
-        args = ["--steps=2"]
-        args += ["--seq-len=16", "--data", short_text] * (name != "minimal_training")
-        args += ["--model", tiny_llama] * (name == "finetune")
+        on_text = ["--seq-len=16", "--data", short_text]
+        flags = {"pretrain": on_text, "finetune": [*on_text, "--model", tiny_llama]}
+        args = ["--steps=2", *flags.get(name, [])]
         return run_forked([ON_RANKS / "meta_default.py", script, *args], 2, tmp_path)
 
     return run
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", [*PIPELINES, "train_your_model"])
 def test_a_step_names_the_device_of_every_tensor(name, on_meta):
     outcome = on_meta(name)
     assert outcome.ok and "guarded train_step" in outcome.text, outcome.text
@@ -41,7 +42,9 @@ def test_a_step_names_the_device_of_every_tensor(name, on_meta):
 
 @pytest.mark.ranks
 def test_a_tensor_without_a_device_is_caught(on_meta):
-    outcome = on_meta("pretrain", ("zeros((), device=device)", "zeros(())"))
+    outcome = on_meta(
+        "pretrain", ("zeros((), device=batches[0].inputs.device)", "zeros(())")
+    )
     assert not outcome.ok and "meta" in outcome.text.rpartition("Error")[2].lower()
 
 

@@ -1,7 +1,6 @@
 """The planner: its flags, its figures, its advice, and what it refuses."""
 
 import argparse
-import ast
 import json
 import os
 import shlex
@@ -18,6 +17,7 @@ from support import sweep
 
 from fsdp2_cookbook.cli import build_parser
 from fsdp2_cookbook.kit.errors import UserError
+from fsdp2_cookbook.kit.hf.flags import finetune_parser
 from fsdp2_cookbook.plan import fake
 from fsdp2_cookbook.plan.command import plan
 from fsdp2_cookbook.plan.config import Config, find_config
@@ -28,8 +28,6 @@ from fsdp2_cookbook.plan.model import Blueprint
 from fsdp2_cookbook.plan.report import finetune_command
 from fsdp2_cookbook.plan.settings import Settings, add_plan_flags
 from fsdp2_cookbook.plan.shapes import find_shape
-from fsdp2_cookbook.recipe_files import definitions_of
-from fsdp2_cookbook.runner.recipes import find_recipe
 
 pytestmark = pytest.mark.slow
 GIB = 1 << 30
@@ -55,23 +53,14 @@ def folder_with(folder, **changes):
 
 
 @cache
-def finetune_parser():
-    """The recipe's own, built by its own statements."""
-    names = definitions_of("finetune")
-    for node in ast.parse(find_recipe("finetune").source).body:
-        if ast.unparse(node).startswith("parser"):
-            exec(ast.unparse(node), names)
-    return names["parser"]
-
-
 def test_flags_have_finetunes_names_defaults_and_choices():
     add_plan_flags(parser := argparse.ArgumentParser())
     ours, theirs = (
         {
-            a.dest: (a.option_strings[:1], a.default, a.choices, a.const)
+            a.dest: (a.option_strings[:1], a.default, a.choices, a.nargs and a.const)
             for a in p._actions[::-1]
         }
-        for p in (parser, finetune_parser())
+        for p in (parser, finetune_parser(""))
     )
     only_ours = {"gpus", "gpu_memory", "gpus_per_node", "unchunked_loss", "json"}
     assert ours.keys() - theirs.keys() == only_ours
@@ -269,7 +258,7 @@ def test_the_suggestion_fits_and_finetune_accepts_it(tmp_path):
     words = subprocess.check_output(["sh", "-c", shell], text=True).splitlines()
     ours, theirs = words[1 : words.index("--")], words[words.index("--") + 1 :]
     assert build_parser().parse_args(ours).ranks == 2
-    parsed = vars(finetune_parser().parse_args(theirs)) | {"precision": "bf16"}
+    parsed = vars(finetune_parser("").parse_args(theirs)) | {"precision": "bf16"}
     assert parsed["model"] == str(model)
     assert all(parsed.get(key, n) == n for key, n in better["settings"].items())
 
@@ -278,7 +267,7 @@ def test_a_command_for_several_nodes_carries_every_flag():
     settings = Settings(32, 64, 2, 9, "fp16", "full", "deferred", 4, 8, True)
     words = shlex.split(finetune_command("-odd", settings, remote_code=True))
     assert " ".join(words[:5]) == "NODES=4 RANKS_PER_NODE=8 bash node.sh finetune.py"
-    parsed = vars(finetune_parser().parse_args(words[5:]))
+    parsed = vars(finetune_parser("").parse_args(words[5:]))
     assert parsed["model"] == "-odd" and parsed["trust_remote_code"]
     assert all(parsed.get(key, n) == n for key, n in asdict(settings).items())
 

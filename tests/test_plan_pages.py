@@ -8,9 +8,10 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 from support import ROOT, sweep
-from test_plan import ask, finetune_parser
+from test_plan import ask
 
 from fsdp2_cookbook.cli import build_parser
+from fsdp2_cookbook.kit.hf.flags import finetune_parser
 from fsdp2_cookbook.plan.shapes import SHAPES
 
 TUTORIAL = (ROOT / "source/finetune_8b.md").read_text()
@@ -87,7 +88,7 @@ def test_the_tutorials_commands_are_accepted():
             build_parser().parse_args(words[:end])
             words = words[end:]
         if program != "cp" and words:
-            runs += bool(finetune_parser().parse_args(words[1:]).data)
+            runs += bool(finetune_parser("").parse_args(words[1:]).data)
     assert runs == 3
 
 

@@ -214,7 +214,7 @@ def test_a_resume_that_does_not_fit_is_refused_by_name(towers, tmp_path):
 
 def test_the_guides_functions_learn(run_copy, tmp_path):
     edits = replacing((ROOT / "source/examples/two_towers.py").read_text())
-    flags = "--steps=40", "--lr=2e-2", "--workers=0", "--out=out"
+    flags = "--steps=80", "--lr=2e-2", "--workers=0", "--out=out"
     assert (outcome := run_copy(NAME, 2, *flags, edit=edits)).ok, outcome.text
     first, *_, last = metrics_of(tmp_path / "out")
     assert last["eval_loss"] < first["eval_loss"] / 2

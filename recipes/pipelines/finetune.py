@@ -80,8 +80,8 @@ args.precision = start.choose_precision(args.precision, device)
 check_attention(args.attention, args.precision, device.type)
 adapting = args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets
 adapter = lora.Lora(*adapting)
-fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
-fixed |= {"--seed": args.seed, "the pipeline": "finetune"}
+fixed = {"the pipeline": "finetune", "--global-batch": args.global_batch}
+fixed |= {"--seq-len": args.seq_len, "--seed": args.seed}
 run = Run(args.out, fixed, vars(args), device)
 source = vocabulary.adapt_source(open_source(args.model, args.trust_remote_code), *chat)
 model = build_on_meta(source, args.attention)
@@ -194,7 +194,7 @@ def train_step(
             model.set_reshard_after_backward(last)
         share = summed_loss(model, batch) / tokens
         if deferred and batch is batches[0] and not last:
-            towers.fill_missing_gradients(model)
+            towers.fill_missing_gradients(model, share)
         scaler.scale(share * dist.get_world_size()).backward()
         loss += share.detach()
     scaler.unscale_(optimizer)

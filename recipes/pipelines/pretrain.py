@@ -67,8 +67,8 @@ launch(ranks=2, every_gpu=True)
 device = start.start_pipeline(args.cpu, args.deterministic)
 mesh = mesh_of(args.replicas, device)
 args.precision = start.choose_precision(args.precision, device)
-fixed = {"--global-batch": args.global_batch, "--seq-len": args.seq_len}
-fixed |= {"--seed": args.seed, "the pipeline": "pretrain"}
+fixed = {"the pipeline": "pretrain", "--global-batch": args.global_batch}
+fixed |= {"--seq-len": args.seq_len, "--seed": args.seed}
 run = Run(args.out, fixed, vars(args), device)
 tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else None
 codec = tokenizer_codec(tokenizer, args.tokenizer) if tokenizer else BYTE_CODEC

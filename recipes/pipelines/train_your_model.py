@@ -213,7 +213,8 @@ for name in models:
 if hasattr(model, "sample"):  # every rank takes part, since each forward gathers
     with torch.no_grad(), autocast:
         picture = models.get("ema", model).eval().sample(device).cpu()
-    style: Any = {"cmap": "gray", "metadata": {"Description": "The model's samples."}}
+    alt = "A grid of the samples that the trained model draws."
+    style: Any = {"cmap": "gray", "metadata": {"Description": alt}}
     on_first_rank(lambda: imsave(run.out / "samples.png", picture, **style))
 show(f"weights, metrics and checkpoints are in {run.out}")
 dist.destroy_process_group()

@@ -12,6 +12,8 @@ import torch
 GUARDED = ("train_step", "evaluate", "batch_of", "initialise")
 sys.argv = sys.argv[1:]
 script = Path(sys.argv[0])
+if script.stem == "train_your_model":  # its evaluate starts a DataLoader, on the host
+    GUARDED = ("train_step", "compute_loss")
 sys.path.insert(0, str(script.resolve().parent))
 
 

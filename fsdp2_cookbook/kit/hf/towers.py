@@ -1,9 +1,9 @@
-"""The parts of a multimodal model that text never reaches."""
+"""The parts of a model that a batch does not reach, as text never reaches a tower."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -52,13 +52,24 @@ def towers_of(module: nn.Module) -> list[Any]:
     return [tower for child in module.children() for tower in towers_of(child)]
 
 
-def fill_missing_gradients(model: nn.Module) -> None:
+def weights_behind(loss: Tensor) -> set[Tensor]:
+    """Those that its backward will reach."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def fill_missing_gradients(model: nn.Module, loss: Tensor) -> None:
     """Call it before a backward with gradient sync off, while weights are gathered.
 
     FSDP2 then keeps gradients in fp32. A weight that has none yet, such as an expert
     that got no token, would bring one in bf16 to the last backward, which fails.
     """
-    for weight in model.parameters():
+    for weight in set(model.parameters()) - weights_behind(loss):
         gathered = weight.requires_grad and not isinstance(weight, DTensor)
-        if gathered and weight.dtype != torch.float32 and weight.grad is None:
+        if gathered and weight.dtype != torch.float32:
             weight.grad = torch.zeros_like(weight)

@@ -52,7 +52,7 @@ def load_batches(
         count = ranks * math.ceil(len(samples) / (ranks * micro_batch))
         parts = np.array_split(range(len(samples)), count)
         for part in parts[rank::ranks]:  # a rank with none left runs filler
-            places = (part if len(part) else parts[0]).tolist()
+            places = (part if len(part) else parts[rank % len(samples)]).tolist()
             batch = collate([load_sample(number, at, samples[at]) for at in places])
             share.append((batch, len(part)))
         return share
