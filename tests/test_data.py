@@ -88,7 +88,7 @@ def test_a_file_as_people_save_it_gives_the_same_tokens(form, tmp_path):
     plain = tokens_of(tmp_path / "a.txt", SAVED_AS[form](TEXTS[0] + "\n"))
     assert plain == [*TEXTS[0].encode(), 256]
     for name, content in FORMS.items():
-        path = tmp_path / (name + ".gz" * ("gzip" in form))
+        path = tmp_path / (f"{name}.gz" if "gzip" in form else name)
         assert tokens_of(path, SAVED_AS[form](content)) == TOKENS, name
 
 

@@ -16,7 +16,7 @@ from fsdp2_cookbook.processes.forked import run_forked
 from fsdp2_cookbook.runner.recipes import find_recipe
 from fsdp2_cookbook.runner.standalone import copy_recipe
 
-PIPELINES = ["minimal_training", "pretrain", "finetune"]
+PIPELINES = ["minimal_training", "pretrain", "finetune", "train_your_model"]
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def on_meta(tmp_path, tiny_llama, short_text):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", [*PIPELINES, "train_your_model"])
+@pytest.mark.parametrize("name", PIPELINES)
 def test_a_step_names_the_device_of_every_tensor(name, on_meta):
     outcome = on_meta(name)
     assert outcome.ok and "guarded train_step" in outcome.text, outcome.text

@@ -35,7 +35,8 @@ def one_process(short_text):
     names = [name for name, _ in model.named_parameters()]
     model.load_state_dict({n: model.initial_weight(n, generator) for n in names})
     groups = [
-        {"params": [w], "weight_decay": 0.1 * (w.ndim > 1)} for w in model.parameters()
+        {"params": [w], "weight_decay": 0.1 if w.ndim > 1 else 0.0}
+        for w in model.parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     losses, norms = [], []

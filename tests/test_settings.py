@@ -156,8 +156,6 @@ def test_wandb_and_mlflow_offline_with_a_resume(pretrain, tmp_path, monkeypatch)
         "WANDB_ERROR_REPORTING": "false",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "DO_NOT_TRACK": "true",
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
     }
     flags = "--wandb", "--mlflow"
     assert pretrain(2, *flags, edit=signal_at(2), env=env).statuses == [143, 143]
@@ -166,6 +164,7 @@ def test_wandb_and_mlflow_offline_with_a_resume(pretrain, tmp_path, monkeypatch)
 
     for name, value in env.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     import mlflow
 
     (run,) = mlflow.search_runs(["0"], output_format="list")

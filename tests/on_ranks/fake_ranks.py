@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.data import default_collate
 
 from fsdp2_cookbook.kit.hf.loading import read_own_rows
 from fsdp2_cookbook.kit.hf.loss import SummedLoss
@@ -36,6 +37,8 @@ elif name == "finetune":
     recipe["shard"](model, mesh, torch.float32)
     read_own_rows(model.to_empty(device=device), source)
     SummedLoss(model)
+elif name == "train_your_model":
+    model = recipe["shard"](*recipe["build_model"](), mesh, torch.float32)
 else:
     model = recipe["Model"]()
     for module in (*model.blocks, model):
@@ -48,6 +51,10 @@ if name == "minimal_training":
     recipe.update(model=model, optimizer=optimizer, device=device)
     recipe.update(rank=rank, ranks=RANKS, bf16=False)
     recipe["train_step"](*arguments)
+elif name == "train_your_model":
+    batch = default_collate([recipe["build_datasets"]()[0][0]])
+    recipe["compute_loss"](model, batch).backward()
+    optimizer.step()
 else:
     recipe["train_step"](model, optimizer, scaler, *arguments)
 
