@@ -61,10 +61,13 @@ def write_assets(app: Sphinx) -> None:
             f"downloads/{name}.ipynb": notebook_of(recipe).encode(),
             f"{name}.page": recipe_page(recipe, recording).encode(),
         }
-        if recording:
-            for file, figure in sorted(recording.files.items(), reverse=True):
+        if recording and recording.files:
+            for file, figure in recording.files.items():
                 files[f"images/{name}-{file}"] = figure
-                files[f"images/thumb/sphx_glr_{name}_thumb.png"] = figure  # the first
+            # A pipeline draws its loss first, and what it has made last.
+            pick = max if recipe.section == "pipelines" else min
+            thumbnail = recording.files[pick(recording.files)]
+            files[f"images/thumb/sphx_glr_{name}_thumb.png"] = thumbnail
         for path, content in files.items():
             write_if_changed(folder / path, content)
 
