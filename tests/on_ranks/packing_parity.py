@@ -37,6 +37,7 @@ def build(ways):
     )
     if hasattr(model.config, "output_router_logits"):  # a statistic of a micro-batch
         model.config.output_router_logits = False
+        model.set_experts_implementation("eager")  # grouped_mm takes no fp64
     if "lora" in ways:
         from peft import LoraConfig, inject_adapter_in_model
 
@@ -75,7 +76,8 @@ def check(ways):
     assert rows.packed != ("crash" in ways)
     assert_same(weights_of(model), before, 0)
 
-    reference, tolerance = build(ways), 1e-5
+    # In fp32, the reference's own rounding is as large as the tolerance under LoRA.
+    reference, tolerance = build(ways).double(), 1e-5
     (loss := loss_alone(reference, rows, device)).backward()
     if "bf16" in ways:
         loss_alone(rounded := build(ways).bfloat16(), rows, device).backward()
