@@ -148,3 +148,22 @@ def test_the_runners_deadline_ends_a_script_without_guards(tmp_path):
     (tmp_path / "job.py").write_text(script)
     status, output = torchrun(2, ["job.py"], tmp_path, deadline=8)
     assert status and "ended after 8 s" in output and not running_ranks(tmp_path)
+
+
+OUTLIVES_RANK_0 = """
+import time
+import torch.distributed as dist
+
+store, rank, _ = next(dist.rendezvous("env://"))
+if rank == 0:
+    store.set("last words", "goodbye")
+else:
+    time.sleep(2)
+    print(store.get("last words"))
+"""
+
+
+def test_the_store_of_forked_ranks_outlives_rank_0(tmp_path):
+    (tmp_path / "job.py").write_text(OUTLIVES_RANK_0)
+    outcome = run_forked([tmp_path / "job.py"], 2, tmp_path)
+    assert outcome.ok and "goodbye" in outcome.outputs[1], outcome.text
