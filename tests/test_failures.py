@@ -163,6 +163,7 @@ else:
 """
 
 
+@pytest.mark.ranks
 def test_the_store_of_forked_ranks_outlives_rank_0(tmp_path):
     (tmp_path / "job.py").write_text(OUTLIVES_RANK_0)
     outcome = run_forked([tmp_path / "job.py"], 2, tmp_path)
